@@ -1,0 +1,149 @@
+"""What the blocking and async gRPC transports share: channels, chunks, retries and errors."""
+
+import dataclasses
+import os
+import random
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from knnd import errors, wire
+from knnd.messages import DELETE_MODEL, Rpc
+from knnd.tls import Tls
+from knnd.values import count_rows, size_in_bytes, take
+
+DEFAULT_TIMEOUT, SLOW_TIMEOUT = 60.0, 3600.0
+_CHUNK_BYTES, _CHUNK_ROWS = 8 << 20, 1 << 16
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_OPTIONS = (
+    ("grpc.max_send_message_length", wire.MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", -1),
+    # An http_proxy variable would otherwise capture even loopback traffic.
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.min_reconnect_backoff_ms", 5000),  # despite its name, the time allowed to connect
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    # A shared connection would hand one client's reconnection delay on to the next.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_retries", 0),
+)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A server, and how to call it."""
+
+    address: str
+    token: str | None = dataclasses.field(repr=False)
+    tls: Tls | bool | str | os.PathLike[str]
+    timeout: float | None
+    retries: int
+
+    def __post_init__(self) -> None:
+        if self.token is not None and not (self.token.isascii() and self.token.isprintable()):
+            raise errors.InvalidInput("a token must be printable ASCII")
+
+    def open(self, api: Any) -> Any:
+        """A channel from `grpc` or `grpc.aio`."""
+        if not self.tls:
+            return api.insecure_channel(self.address, _OPTIONS)
+        tls = (
+            Tls() if self.tls is True else self.tls if isinstance(self.tls, Tls) else Tls(self.tls)
+        )
+        try:
+            files = [path and Path(path).read_bytes() for path in (tls.ca, tls.key, tls.cert)]
+        except OSError as error:
+            raise errors.InvalidInput(f"cannot read {error.filename}: {error.strerror}") from None
+        credentials = grpc.ssl_channel_credentials(*files)  # type: ignore[arg-type]
+        return api.secure_channel(self.address, credentials, _OPTIONS)
+
+
+def _chunks(rpc: Rpc, request: Any) -> Iterator[Any]:
+    """The request as a stream. Only its first message carries more than rows."""
+    whole = getattr(request, rpc.upload)
+    if whole is None:
+        yield request
+        return
+    count, first = count_rows(whole), 0
+    step = max(min(count * _CHUNK_BYTES // max(size_in_bytes(whole), 1), _CHUNK_ROWS), 1)
+    if count <= step:
+        yield request
+        return
+    step = -(-count // -(-count // step))  # even parts
+    while first < count:
+        rows = step
+        # Rows of text differ in size, so a part can be far larger than the average one.
+        while size_in_bytes(part := take(whole, slice(first, first + rows))) > 2 * _CHUNK_BYTES:
+            if (rows := rows // 2) == 0:
+                rows = 1
+                break
+        yield dataclasses.replace(rpc.request() if first else request, **{rpc.upload: part})
+        first += rows
+
+
+class Attempts:
+    """One call, over its first try and its retries."""
+
+    def __init__(self, endpoint: Endpoint, rpc: Rpc, request: Any) -> None:
+        self.route = wire.route(rpc)
+        self._endpoint, self._rpc, self._request = endpoint, rpc, request
+        self._timeout = endpoint.timeout or (SLOW_TIMEOUT if rpc.slow else DEFAULT_TIMEOUT)
+        self._deadline = time.monotonic() + self._timeout
+        # A model that is gone after a lost reply looks just like one that never was.
+        self._retries = 0 if rpc is DELETE_MODEL else endpoint.retries
+        self._pause = _FIRST_PAUSE
+
+    def start(self, stub: Any) -> Any:
+        dump, token = self.route.request.dump, self._endpoint.token
+        return stub(
+            map(dump, _chunks(self._rpc, self._request))
+            if self._rpc.upload
+            else dump(self._request),
+            timeout=self._deadline - time.monotonic(),
+            metadata=(("authorization", f"Bearer {token}"),) if token else None,
+        )
+
+    def failed(self, failure: Any, replied: bool) -> float:
+        """How long to wait before trying again. Raises knnd's form of the failure instead, if final."""
+        error = self._translate(failure)
+        pause = self._pause * random.uniform(0.5, 1.0)
+        passing = type(error) in (errors.Unavailable, errors.Overloaded)
+        if (
+            replied
+            or not passing
+            or self._retries <= 0
+            or time.monotonic() + pause > self._deadline
+        ):
+            raise error from None
+        self._retries -= 1
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        return pause
+
+    def _translate(self, failure: Any) -> errors.Error:
+        status, text, address = failure.code().name, failure.details() or "", self._endpoint.address
+        for key, reason in failure.trailing_metadata() or ():
+            if key == errors.REASON_KEY:
+                return errors.BY_REASON.get(reason, errors.Error)(text)
+        if status == "DEADLINE_EXCEEDED":
+            return errors.DeadlineExceeded(f"{address} did not answer within {self._timeout:g} s")
+        if status == "RESOURCE_EXHAUSTED":  # gRPC uses this for oversized messages too
+            return (errors.InvalidInput if "larger than max" in text else errors.Overloaded)(text)
+        if status in ("UNAVAILABLE", "CANCELLED"):
+            return errors.Unavailable(f"cannot reach knnd at {address}: {text}")
+        return errors.Error(f"{status} from {address}: {text}")
+
+
+def stubs(channel: Any) -> Any:
+    """Each call's stub on a channel, made on first use. Stubs take and return bytes."""
+    made: dict[str, Any] = {}
+
+    def stub(route: wire.Route) -> Any:
+        if route.path not in made:
+            made[route.path] = getattr(channel, route.shape)(route.path)
+        return made[route.path]
+
+    return stub

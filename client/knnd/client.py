@@ -1,0 +1,144 @@
+"""The client: what works on whole models."""
+
+import os
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, Generic, Self, TypeVar
+
+from knnd import inputs
+from knnd import messages as m
+from knnd.backup import write_backup
+from knnd.calls import Blocking, Call, operation, single
+from knnd.errors import InvalidInput, Unavailable, show
+from knnd.messages import ModelInfo, Transport
+from knnd.model import BaseModel, request_id
+from knnd.settings import checked
+from knnd.tls import Tls
+
+Handle = TypeVar("Handle", bound=BaseModel)
+DEFAULT_ADDRESS = "localhost:50051"
+RETRIES = 5
+
+
+def _named(name: object) -> str:
+    if not isinstance(name, str) or not name.isprintable():
+        raise InvalidInput(f"a model's name must be a printable string, not {show(name)}")
+    return name
+
+
+class BaseClient(Generic[Handle]):
+    """The methods of `knnd.Client` and `knnd.aio.Client`."""
+
+    _handle: Callable[[m.ModelResponse], Handle]
+
+    @operation
+    def fit(
+        self,
+        name: str,
+        X: Any,
+        *,
+        labels: Any = None,
+        targets: Any = None,
+        ids: Any = None,
+        tags: Any = None,
+        replace: bool = False,
+        **options: Any,
+    ) -> Call[Handle]:
+        """Stores points as a model, and returns its handle.
+
+        X
+            An array of shape (rows, columns), a table with named columns, or a list of strings.
+        labels, targets
+            One of them: a class for each row, or numbers of shape (rows,) or (rows, outputs).
+            With neither, the model only searches.
+        ids
+            Integers or strings, which every upsert must then give too. Default: 0, 1, 2...
+        tags
+            Named columns that queries can filter on.
+        replace
+            Whether to swap out a model of the same name, rather than refuse.
+        options
+            The fields of `knnd.Settings`, such as k, weights and metric.
+        """
+        settings, rows = checked(options), inputs.as_rows(X, labels, targets, ids, tags)
+        request = m.CreateModelRequest(
+            _named(name), rows, len(rows), request_id(), settings, bool(replace)
+        )
+        return single(m.CREATE_MODEL, request, self._handle)
+
+    @operation
+    def model(self, name: str) -> Call[Handle]:
+        """A handle on an existing model."""
+        return single(m.GET_MODEL, m.ModelRequest(_named(name)), self._handle)
+
+    @operation
+    def models(self) -> Call[list[ModelInfo]]:
+        """Every model, in order of name, without its classes and columns."""
+        return single(m.LIST_MODELS, m.Empty(), lambda reply: list(reply.models))
+
+    @operation
+    def drop(self, name: str) -> Call[None]:
+        """Removes a model and its files."""
+        return single(m.DELETE_MODEL, m.ModelRequest(_named(name)), lambda _: None)
+
+    @operation
+    def backup(self, directory: str | os.PathLike[str]) -> Call[None]:
+        """Copies every model into a new data directory on this machine."""
+        return Call(m.BACKUP, m.Empty(), lambda replies: write_backup(replies, directory))
+
+
+class Model(BaseModel, Blocking):
+    __doc__ = BaseModel.__doc__
+
+
+class Client(BaseClient[Model], Blocking):
+    """A connection to knnd, from `connect` or `embedded`. Safe to share between threads."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport: Transport | None = transport
+
+    def _run(self, call: Call[Any]) -> Any:
+        if self._transport is None:
+            raise Unavailable("this client is closed")
+        return call.finish(self._transport.call(call.rpc, (call.request,)))
+
+    def _handle(self, reply: m.ModelResponse) -> Model:  # type: ignore[override]
+        return Model(self._run, reply.info)
+
+    def close(self) -> None:
+        transport, self._transport = self._transport, None
+        if transport is not None:
+            transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+
+def connect(
+    address: str = DEFAULT_ADDRESS,
+    *,
+    token: str | None = None,
+    tls: Tls | bool | str | os.PathLike[str] = False,
+    timeout: float | None = None,
+    retries: int = RETRIES,
+) -> Client:
+    """A client of the server at HOST:PORT. The connection is made on first use.
+
+    token
+        A bearer token, where the server asks for one.
+    tls
+        True to trust the usual public roots, the path of a CA certificate, or a `knnd.Tls`.
+    timeout
+        Seconds for each call, retries included. Default: 60, or an hour for fits and large batches.
+    retries
+        How often to try again, with growing pauses, while the server is unreachable or overloaded.
+    """
+    from knnd.channel import Endpoint
+    from knnd.remote import Remote
+
+    return Client(Remote(Endpoint(address, token, tls, timeout, retries)))

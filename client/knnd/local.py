@@ -1,0 +1,119 @@
+"""Running the service in this process, or reaching the process that holds its directory."""
+
+import importlib.metadata
+import logging
+import os
+import socket
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol, cast
+
+from knnd.client import RETRIES, Client
+from knnd.errors import Unavailable
+from knnd.messages import Transport
+
+SOCKET_NAME = "knnd.sock"
+_log = logging.getLogger("knnd")
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    """How to serve. docs/operations.md explains each."""
+
+    directory: Path | None
+    host: str = "127.0.0.1"
+    port: int = 50051
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    client_ca: Path | None = None
+    tokens: tuple[str, ...] = field(default=(), repr=False)
+    read_tokens: tuple[str, ...] = field(default=(), repr=False)
+    insecure: bool = False
+    metrics_port: int | None = None
+    max_queue: int = 128
+    max_memory: int | None = None
+
+
+class RunningServer(Protocol):
+    address: str
+
+    def stop(self) -> None:
+        """Refuses new calls, lets the running ones finish, and releases the directory."""
+
+
+class Runtime(Protocol):
+    """What the server package offers, through the entry point `knnd.runtime`."""
+
+    def open_service(self, directory: Path | None) -> Transport | None:
+        """The service on a directory, or in memory. None while another process holds it."""
+
+    def start_server(self, options: ServerOptions) -> RunningServer: ...
+
+
+def runtime() -> Runtime:
+    for entry in importlib.metadata.entry_points(group="knnd.runtime"):
+        return cast(Runtime, entry.load())
+    raise Unavailable(
+        "this needs the knnd package, and only knnd-client is installed; use knnd.connect instead"
+    )
+
+
+class SocketLink:
+    """A short, plain path to a directory's socket. Socket paths stop at about 100 bytes."""
+
+    def __init__(self, directory: Path) -> None:
+        self._holder = tempfile.TemporaryDirectory(prefix="knnd-")
+        link = Path(self._holder.name, "to")
+        link.symlink_to(directory.resolve())
+        self.path = link / SOCKET_NAME
+
+    def answers(self) -> bool:
+        with socket.socket(socket.AF_UNIX) as probe:
+            return probe.connect_ex(str(self.path)) == 0
+
+    def remove(self) -> None:
+        self._holder.cleanup()
+
+
+def _through_socket(directory: Path) -> Transport | None:
+    link = SocketLink(directory)
+    if not link.answers():
+        link.remove()
+        return None
+    from knnd.channel import Endpoint
+    from knnd.remote import Remote
+
+    class Linked(Remote):
+        def close(self) -> None:
+            super().close()
+            link.remove()
+
+    return Linked(Endpoint(f"unix:{link.path}", None, False, None, RETRIES))
+
+
+def embedded(directory: str | os.PathLike[str] | None = None, *, wait: float = 60.0) -> Client:
+    """The service itself, in this process. It opens no port.
+
+    directory
+        Where models are kept. With none, they last until the client is closed. If `knnd serve`
+        holds the directory, calls go through that server.
+    wait
+        How many seconds to wait for any other process that holds the directory.
+    """
+    path = None if directory is None else Path(directory).expanduser()
+    deadline, told = time.monotonic() + wait, False
+    while True:
+        served = path is not None and os.path.exists(path / SOCKET_NAME)
+        transport = (_through_socket(path) if path and served else None) or runtime().open_service(
+            path
+        )
+        if transport is not None:
+            return Client(transport)
+        if time.monotonic() >= deadline:
+            raise Unavailable(f"another process holds {path}; run `knnd serve` there to share it")
+        if not told:
+            _log.warning("waiting for the process that holds %s", path)
+            told = True
+        time.sleep(0.05)

@@ -1,0 +1,206 @@
+"""The API's messages as Python values. Names and fields follow protos/knnd/v1, which explains them.
+
+The server takes and returns these. In embedded mode they are passed as they are, with no copy.
+"""
+
+import enum
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from knnd.settings import OPTIONS, Settings
+from knnd.values import Array, Column, Features, Rows
+
+
+@dataclass(frozen=True)
+class ColumnInfo:
+    """What a model does with one named column."""
+
+    name: str = ""
+    kind: str = ""
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """A model as it stands. Its settings can be read directly too, as in `info.k`."""
+
+    name: str = ""
+    task: str = ""
+    count: int = 0
+    dimensions: int = 0
+    settings: Settings = field(default_factory=Settings)
+    index: str = ""
+    device: str = ""
+    classes: Column | None = None
+    columns: tuple[ColumnInfo, ...] = ()
+    tags: tuple[str, ...] = ()
+    revision: str = ""
+    damage: str = ""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in OPTIONS:
+            raise AttributeError(f"ModelInfo has no attribute {name!r}")
+        return getattr(self.settings, name)
+
+
+@dataclass(frozen=True)
+class CreateModelRequest:
+    model: str = ""
+    rows: Rows | None = None
+    total_rows: int = 0
+    request_id: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+    replace: bool = False
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    """Stands for each request that only names a model."""
+
+    model: str = ""
+
+
+@dataclass(frozen=True)
+class ModelResponse:
+    """Stands for each response that only describes a model."""
+
+    info: ModelInfo
+
+
+@dataclass(frozen=True)
+class Empty:
+    """Stands for each message with no fields."""
+
+
+@dataclass(frozen=True)
+class ListModelsResponse:
+    models: tuple[ModelInfo, ...] = ()
+
+
+class Output(enum.IntEnum):
+    PREDICTION = 1
+    PROBABILITIES = 2
+    NEIGHBORS = 3
+
+
+@dataclass(frozen=True)
+class Condition:
+    tag: str = ""
+    test: str = ""
+    values: Column | None = None
+
+
+@dataclass(frozen=True)
+class QueryRequest:
+    model: str = ""
+    points: Features | None = None
+    outputs: tuple[int, ...] = ()
+    k: int | None = None
+    weights: str | None = None
+    where: tuple[Condition, ...] = ()
+    classes_key: str = ""
+
+
+@dataclass(frozen=True)
+class Neighbors:
+    """Arrays of [query, neighbour], nearest first."""
+
+    ids: Column
+    distances: Array
+    labels: Column | None = None
+    targets: Array | None = None
+
+
+@dataclass(frozen=True)
+class QueryResponse:
+    predictions: Column | None = None
+    probabilities: Array | None = None
+    neighbors: Neighbors | None = None
+    classes: Column | None = None
+    classes_key: str = ""
+    revision: str = ""
+
+
+@dataclass(frozen=True)
+class UpsertPointsRequest:
+    model: str = ""
+    rows: Rows | None = None
+    total_rows: int = 0
+    request_id: str = ""
+
+
+@dataclass(frozen=True)
+class UpsertPointsResponse:
+    first_id: int | None = None
+
+
+@dataclass(frozen=True)
+class DeletePointsRequest:
+    model: str = ""
+    ids: Column | None = None
+    total_rows: int = 0
+    request_id: str = ""
+
+
+@dataclass(frozen=True)
+class DeletePointsResponse:
+    deleted: int = 0
+
+
+@dataclass(frozen=True)
+class GetPointsRequest:
+    model: str = ""
+    ids: Column | None = None
+    total_rows: int = 0
+    where: tuple[Condition, ...] = ()
+
+
+@dataclass(frozen=True)
+class GetPointsResponse:
+    rows: Rows
+
+
+@dataclass(frozen=True)
+class BackupResponse:
+    path: str = ""
+    data: bytes = b""
+
+
+@dataclass(frozen=True)
+class Rpc:
+    """One call of KnnService."""
+
+    name: str
+    request: type
+    response: type
+    upload: str = ""
+    """Where the requests are a stream, the field that is spread over them."""
+    writes: bool = False
+    slow: bool = False
+    """Whether its time grows with the data, so that it gets the long default deadline."""
+
+
+CREATE_MODEL = Rpc("CreateModel", CreateModelRequest, ModelResponse, "rows", writes=True, slow=True)
+GET_MODEL = Rpc("GetModel", ModelRequest, ModelResponse)
+LIST_MODELS = Rpc("ListModels", Empty, ListModelsResponse)
+DELETE_MODEL = Rpc("DeleteModel", ModelRequest, Empty, writes=True)
+QUERY = Rpc("Query", QueryRequest, QueryResponse)
+STREAM_QUERY = Rpc("StreamQuery", QueryRequest, QueryResponse, "points", slow=True)
+UPSERT_POINTS = Rpc(
+    "UpsertPoints", UpsertPointsRequest, UpsertPointsResponse, "rows", writes=True, slow=True
+)
+DELETE_POINTS = Rpc("DeletePoints", DeletePointsRequest, DeletePointsResponse, "ids", writes=True)
+GET_POINTS = Rpc("GetPoints", GetPointsRequest, GetPointsResponse, "ids", slow=True)
+COMPACT_MODEL = Rpc("CompactModel", ModelRequest, Empty, writes=True, slow=True)
+BACKUP = Rpc("Backup", Empty, BackupResponse, slow=True)
+RPCS = [value for value in list(globals().values()) if isinstance(value, Rpc)]
+
+
+class Transport(Protocol):
+    """Carries calls to a service: over gRPC, or by being the service itself."""
+
+    def call(self, rpc: Rpc, requests: Iterable[Any]) -> Iterator[Any]:
+        """The replies to a call. Where the call takes or returns one message, there is one."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,38 @@
+"""Turns replies into what users get: whole arrays that they own."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from knnd.values import factorise, kind_of
+
+_LONGEST_FIXED = 64
+
+
+def merge(parts: Sequence[Any]) -> Any:
+    """The replies for consecutive rows, as one. Fields that are not per row come from the first."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if isinstance(first, np.ndarray):
+        return np.concatenate([part for part in parts if part is not None])
+    if dataclasses.is_dataclass(first):
+        return type(first)(*(merge([vars(part)[name] for part in parts]) for name in vars(first)))  # type: ignore[misc]
+    return first
+
+
+def presented(value: Any) -> Any:
+    """Arrays made writable, and strings as NumPy's own, alone or inside a dataclass."""
+    if isinstance(value, np.ndarray):
+        if value.dtype == object and kind_of(value) == "text":
+            words, codes = factorise(value)
+            # Fixed-width strings would drop trailing NULs, and pad every cell to the longest.
+            fixed = all(len(word) <= _LONGEST_FIXED and not word.endswith("\0") for word in words)
+            if fixed and (codes >= 0).all():
+                return np.array(words, str)[codes]
+        return value if value.flags.writeable else value.copy()
+    if hasattr(value, "__dataclass_fields__"):
+        return type(value)(*map(presented, vars(value).values()))
+    return value

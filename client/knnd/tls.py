@@ -1,0 +1,13 @@
+"""A client's TLS files."""
+
+import os
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Tls:
+    """Paths of PEM files. `ca` defaults to the usual public roots; `cert` and `key` are for mutual TLS."""
+
+    ca: str | os.PathLike[str] | None = None
+    cert: str | os.PathLike[str] | None = None
+    key: str | os.PathLike[str] | None = None

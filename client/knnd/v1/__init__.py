@@ -1,0 +1,1 @@
+"""Messages generated from protos/knnd/v1 by `make protos`."""

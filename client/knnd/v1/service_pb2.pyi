@@ -1,0 +1,271 @@
+from knnd.v1 import data_pb2 as _data_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Output(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    OUTPUT_UNSPECIFIED: _ClassVar[Output]
+    OUTPUT_PREDICTION: _ClassVar[Output]
+    OUTPUT_PROBABILITIES: _ClassVar[Output]
+    OUTPUT_NEIGHBORS: _ClassVar[Output]
+OUTPUT_UNSPECIFIED: Output
+OUTPUT_PREDICTION: Output
+OUTPUT_PROBABILITIES: Output
+OUTPUT_NEIGHBORS: Output
+
+class Settings(_message.Message):
+    __slots__ = ("k", "weights", "metric", "scale", "index", "device")
+    K_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    METRIC_FIELD_NUMBER: _ClassVar[int]
+    SCALE_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    k: int
+    weights: str
+    metric: str
+    scale: str
+    index: str
+    device: str
+    def __init__(self, k: _Optional[int] = ..., weights: _Optional[str] = ..., metric: _Optional[str] = ..., scale: _Optional[str] = ..., index: _Optional[str] = ..., device: _Optional[str] = ...) -> None: ...
+
+class ColumnInfo(_message.Message):
+    __slots__ = ("name", "kind", "note")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    kind: str
+    note: str
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., note: _Optional[str] = ...) -> None: ...
+
+class ModelInfo(_message.Message):
+    __slots__ = ("name", "task", "count", "dimensions", "settings", "index", "device", "classes", "columns", "tags", "revision", "damage")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    CLASSES_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    TAGS_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    DAMAGE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    task: str
+    count: int
+    dimensions: int
+    settings: Settings
+    index: str
+    device: str
+    classes: _data_pb2.Column
+    columns: _containers.RepeatedCompositeFieldContainer[ColumnInfo]
+    tags: _containers.RepeatedScalarFieldContainer[str]
+    revision: str
+    damage: str
+    def __init__(self, name: _Optional[str] = ..., task: _Optional[str] = ..., count: _Optional[int] = ..., dimensions: _Optional[int] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., index: _Optional[str] = ..., device: _Optional[str] = ..., classes: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., columns: _Optional[_Iterable[_Union[ColumnInfo, _Mapping]]] = ..., tags: _Optional[_Iterable[str]] = ..., revision: _Optional[str] = ..., damage: _Optional[str] = ...) -> None: ...
+
+class CreateModelRequest(_message.Message):
+    __slots__ = ("model", "rows", "total_rows", "request_id", "settings", "replace")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_ROWS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    REPLACE_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    rows: _data_pb2.Rows
+    total_rows: int
+    request_id: str
+    settings: Settings
+    replace: bool
+    def __init__(self, model: _Optional[str] = ..., rows: _Optional[_Union[_data_pb2.Rows, _Mapping]] = ..., total_rows: _Optional[int] = ..., request_id: _Optional[str] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., replace: bool = ...) -> None: ...
+
+class CreateModelResponse(_message.Message):
+    __slots__ = ("info",)
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    info: ModelInfo
+    def __init__(self, info: _Optional[_Union[ModelInfo, _Mapping]] = ...) -> None: ...
+
+class GetModelRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class GetModelResponse(_message.Message):
+    __slots__ = ("info",)
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    info: ModelInfo
+    def __init__(self, info: _Optional[_Union[ModelInfo, _Mapping]] = ...) -> None: ...
+
+class ListModelsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListModelsResponse(_message.Message):
+    __slots__ = ("models",)
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    models: _containers.RepeatedCompositeFieldContainer[ModelInfo]
+    def __init__(self, models: _Optional[_Iterable[_Union[ModelInfo, _Mapping]]] = ...) -> None: ...
+
+class DeleteModelRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class DeleteModelResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Condition(_message.Message):
+    __slots__ = ("tag", "test", "values")
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    TEST_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    tag: str
+    test: str
+    values: _data_pb2.Column
+    def __init__(self, tag: _Optional[str] = ..., test: _Optional[str] = ..., values: _Optional[_Union[_data_pb2.Column, _Mapping]] = ...) -> None: ...
+
+class QueryRequest(_message.Message):
+    __slots__ = ("model", "points", "outputs", "k", "weights", "where", "classes_key")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    POINTS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    K_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    WHERE_FIELD_NUMBER: _ClassVar[int]
+    CLASSES_KEY_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    points: _data_pb2.Points
+    outputs: _containers.RepeatedScalarFieldContainer[Output]
+    k: int
+    weights: str
+    where: _containers.RepeatedCompositeFieldContainer[Condition]
+    classes_key: str
+    def __init__(self, model: _Optional[str] = ..., points: _Optional[_Union[_data_pb2.Points, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, str]]] = ..., k: _Optional[int] = ..., weights: _Optional[str] = ..., where: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ..., classes_key: _Optional[str] = ...) -> None: ...
+
+class Neighbors(_message.Message):
+    __slots__ = ("ids", "distances", "labels", "targets")
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    DISTANCES_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    TARGETS_FIELD_NUMBER: _ClassVar[int]
+    ids: _data_pb2.Column
+    distances: _data_pb2.Tensor
+    labels: _data_pb2.Column
+    targets: _data_pb2.Tensor
+    def __init__(self, ids: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., distances: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., labels: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., targets: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ...) -> None: ...
+
+class QueryResponse(_message.Message):
+    __slots__ = ("predictions", "probabilities", "neighbors", "classes", "classes_key", "revision")
+    PREDICTIONS_FIELD_NUMBER: _ClassVar[int]
+    PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
+    NEIGHBORS_FIELD_NUMBER: _ClassVar[int]
+    CLASSES_FIELD_NUMBER: _ClassVar[int]
+    CLASSES_KEY_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    predictions: _data_pb2.Column
+    probabilities: _data_pb2.Tensor
+    neighbors: Neighbors
+    classes: _data_pb2.Column
+    classes_key: str
+    revision: str
+    def __init__(self, predictions: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., probabilities: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., neighbors: _Optional[_Union[Neighbors, _Mapping]] = ..., classes: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., classes_key: _Optional[str] = ..., revision: _Optional[str] = ...) -> None: ...
+
+class StreamQueryRequest(_message.Message):
+    __slots__ = ("query",)
+    QUERY_FIELD_NUMBER: _ClassVar[int]
+    query: QueryRequest
+    def __init__(self, query: _Optional[_Union[QueryRequest, _Mapping]] = ...) -> None: ...
+
+class StreamQueryResponse(_message.Message):
+    __slots__ = ("answer",)
+    ANSWER_FIELD_NUMBER: _ClassVar[int]
+    answer: QueryResponse
+    def __init__(self, answer: _Optional[_Union[QueryResponse, _Mapping]] = ...) -> None: ...
+
+class UpsertPointsRequest(_message.Message):
+    __slots__ = ("model", "rows", "total_rows", "request_id")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_ROWS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    rows: _data_pb2.Rows
+    total_rows: int
+    request_id: str
+    def __init__(self, model: _Optional[str] = ..., rows: _Optional[_Union[_data_pb2.Rows, _Mapping]] = ..., total_rows: _Optional[int] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class UpsertPointsResponse(_message.Message):
+    __slots__ = ("first_id",)
+    FIRST_ID_FIELD_NUMBER: _ClassVar[int]
+    first_id: int
+    def __init__(self, first_id: _Optional[int] = ...) -> None: ...
+
+class DeletePointsRequest(_message.Message):
+    __slots__ = ("model", "ids", "total_rows", "request_id")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_ROWS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    ids: _data_pb2.Column
+    total_rows: int
+    request_id: str
+    def __init__(self, model: _Optional[str] = ..., ids: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., total_rows: _Optional[int] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class DeletePointsResponse(_message.Message):
+    __slots__ = ("deleted",)
+    DELETED_FIELD_NUMBER: _ClassVar[int]
+    deleted: int
+    def __init__(self, deleted: _Optional[int] = ...) -> None: ...
+
+class GetPointsRequest(_message.Message):
+    __slots__ = ("model", "ids", "total_rows", "where")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_ROWS_FIELD_NUMBER: _ClassVar[int]
+    WHERE_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    ids: _data_pb2.Column
+    total_rows: int
+    where: _containers.RepeatedCompositeFieldContainer[Condition]
+    def __init__(self, model: _Optional[str] = ..., ids: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., total_rows: _Optional[int] = ..., where: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ...) -> None: ...
+
+class GetPointsResponse(_message.Message):
+    __slots__ = ("rows",)
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    rows: _data_pb2.Rows
+    def __init__(self, rows: _Optional[_Union[_data_pb2.Rows, _Mapping]] = ...) -> None: ...
+
+class CompactModelRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class CompactModelResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class BackupRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class BackupResponse(_message.Message):
+    __slots__ = ("path", "data")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    data: bytes
+    def __init__(self, path: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...

@@ -1,0 +1,159 @@
+"""Columns, points and rows, as they are held between a user's input and the server.
+
+A column is a NumPy array. Strings are held as objects, with None for a missing one. So are integers
+and booleans, but only where some are missing. A missing float is NaN, and a missing time NaT.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from knnd.errors import InvalidInput
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Column: TypeAlias = Array
+Table: TypeAlias = dict[str, Column]
+TIME = np.dtype("datetime64[us]")
+
+
+@dataclass(frozen=True)
+class Sparse:
+    """Compressed sparse rows: row i holds the entries from offsets[i] up to offsets[i + 1]."""
+
+    offsets: Array
+    columns: Array
+    values: Array
+    width: int = 0
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, rows: slice | Array) -> "Sparse":
+        starts, sizes = self.offsets[:-1][rows], self.offsets[1:][rows] - self.offsets[:-1][rows]
+        offsets = np.concatenate([[0], np.cumsum(sizes)])
+        entries = np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1])
+        return Sparse(offsets, self.columns[entries], self.values[entries], self.width)
+
+
+Features: TypeAlias = Array | Table | Sparse
+"""A matrix of numbers, a column of texts, named columns, or a sparse matrix."""
+
+
+def kind_of(column: Column) -> str:
+    """text, boolean, integer, float or time. A column of nothing but None counts as text."""
+    if column.dtype != object:
+        return {"b": "boolean", "i": "integer", "u": "integer", "f": "float"}.get(
+            column.dtype.kind, "time"
+        )
+    first = next((value for value in column.flat if value is not None), "")
+    return "text" if isinstance(first, str) else "boolean" if isinstance(first, bool) else "integer"
+
+
+def missing(column: Column) -> Array:
+    """Where a column has no value."""
+    return np.asarray(np.equal(column, None) if column.dtype == object else column != column)  # type: ignore[call-overload]
+
+
+def factorise(column: Column) -> tuple[list[Any], Array]:
+    """An object column's distinct values, and each row's position among them. -1 where missing."""
+    cells = column.ravel().tolist()
+    places = dict.fromkeys(cells, -1)
+    distinct = [value for value in places if value is not None]
+    places.update(zip(distinct, range(len(distinct)), strict=True))
+    codes = np.fromiter(map(places.__getitem__, cells), np.int32, len(cells))
+    return distinct, codes.reshape(column.shape)
+
+
+def objects(values: Sequence[Any]) -> Column:
+    return np.fromiter(values, object, len(values))
+
+
+def count_rows(features: Features) -> int:
+    if isinstance(features, dict):
+        return len(next(iter(features.values()), ()))
+    return len(features)
+
+
+def take(value: Any, rows: slice | Array) -> Any:
+    """Some rows of features, a column or a table. None stays None."""
+    if isinstance(value, dict):
+        return {name: column[rows] for name, column in value.items()}
+    return None if value is None else value[rows]
+
+
+def size_in_bytes(value: Any) -> int:
+    """Roughly what features, a column or a table take, in memory and on the wire."""
+    if isinstance(value, np.ndarray):
+        if value.dtype != object:
+            return value.nbytes
+        return 8 * value.size + sum(len(cell) for cell in value.flat if type(cell) is str)
+    if value is None or isinstance(value, int):
+        return 0
+    return sum(map(size_in_bytes, (value if isinstance(value, dict) else vars(value)).values()))
+
+
+def _join_arrays(parts: list[Array]) -> Array:
+    present = [part for part in parts if part.dtype != object or not missing(part).all()]
+    kinds = {kind_of(part) for part in present}
+    if len(kinds) > 1 and not kinds <= {"integer", "float", "boolean"}:
+        raise InvalidInput(f"one column mixes {' and '.join(sorted(kinds))} values")
+    if kinds & {"float", "time"} and any(part.dtype == object for part in parts):
+        parts = [part.astype(TIME if "time" in kinds else np.float64) for part in parts]
+    return np.concatenate(parts)
+
+
+def join(parts: Sequence[Any]) -> Any:
+    """Features, columns or tables, end to end. A column that a table lacks is missing there."""
+    first = parts[0]
+    if len(parts) == 1 or first is None:
+        return first
+    if isinstance(first, dict):
+        names = dict.fromkeys(name for part in parts for name in part)
+        return {
+            name: _join_arrays(
+                [part[name] if name in part else np.full(count_rows(part), None) for part in parts]
+            )
+            for name in names
+        }
+    if isinstance(first, Sparse):
+        sizes = np.concatenate([[0], *(np.diff(part.offsets) for part in parts)])
+        columns, values = join([p.columns for p in parts]), join([p.values for p in parts])
+        return Sparse(np.cumsum(sizes), columns, values, max(part.width for part in parts))
+    return _join_arrays(list(parts))
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Points, and what is stored with each."""
+
+    points: Features
+    labels: Column | None = None
+    targets: Array | None = None
+    ids: Column | None = None
+    tags: Table | None = None
+
+    def __len__(self) -> int:
+        return count_rows(self.points)
+
+    def __getitem__(self, rows: slice | Array) -> "Rows":
+        return Rows(*(take(value, rows) for value in vars(self).values()))
+
+    def check_lengths(self) -> None:
+        named = {"labels": self.labels, "targets": self.targets, "ids": self.ids}
+        named |= {f"values of tag {name!r}": tag for name, tag in (self.tags or {}).items()}
+        for what, column in named.items():
+            if column is not None and len(column) != len(self):
+                raise InvalidInput(f"there are {len(self)} points but {len(column)} {what}")
+
+    @staticmethod
+    def join(parts: Sequence["Rows"]) -> "Rows":
+        if len(parts) == 1:
+            return parts[0]
+        tags = None
+        if name := next((name for part in parts for name in part.tags or ()), None):
+            tags = join([part.tags or {name: np.full(len(part), None)} for part in parts])
+        fields = ("points", "labels", "targets", "ids")
+        points, labels, targets, ids = (join([getattr(p, f) for p in parts]) for f in fields)
+        return Rows(points, labels, targets, ids, tags)

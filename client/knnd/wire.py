@@ -1,0 +1,129 @@
+"""Converts `messages` values to and from protobuf, by matching field names."""
+
+import dataclasses
+import functools
+import typing
+from collections.abc import Callable
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from knnd import packing
+from knnd.errors import InvalidInput
+from knnd.messages import Rpc
+from knnd.v1 import service_pb2
+
+SERVICE = service_pb2.DESCRIPTOR.services_by_name["KnnService"]
+MAX_MESSAGE_BYTES = 64 << 20
+
+_PACKED: dict[str, tuple[Callable[[Any, Any, bool], None], Callable[[Any], Any]]] = {
+    "Tensor": (packing.write_tensor, packing.read_tensor),
+    "Column": (packing.write_column, packing.read_column),
+    "Table": (packing.write_table, packing.read_table),
+    "Points": (packing.write_points, packing.read_points),
+}
+
+
+def write(value: Any, message: Any, plain: bool = False) -> None:
+    """Fills a protobuf message from a dataclass or a dict."""
+    if packed := _PACKED.get(message.DESCRIPTOR.name):
+        packed[0](value, message, plain)
+        return
+    message.SetInParent()
+    for name, item in (value if isinstance(value, dict) else vars(value)).items():
+        if item is None:
+            continue
+        if isinstance(item, str | int | float | bytes):
+            setattr(message, name, item)
+        elif not isinstance(item, tuple):
+            write(item, getattr(message, name), plain)
+        elif item and dataclasses.is_dataclass(item[0]):
+            for each in item:
+                write(each, getattr(message, name).add(), plain)
+        elif item:
+            getattr(message, name).extend(item)
+
+
+@functools.cache
+def _field_kinds(kind: type) -> dict[str, type]:
+    """The dataclass that each field holds, alone, in a tuple or beside None. Otherwise dict."""
+    return {
+        name: next(filter(dataclasses.is_dataclass, (hint, *typing.get_args(hint))), dict)  # type: ignore[misc]
+        for name, hint in typing.get_type_hints(kind).items()
+    }
+
+
+def read(message: Any, kind: type) -> Any:
+    """A dataclass, or a dict, of the fields that are set."""
+    if packed := _PACKED.get(message.DESCRIPTOR.name):
+        return packed[1](message)
+    kinds, found = _field_kinds(kind), {}
+    for field, item in message.ListFields():
+        name = field.name
+        if field.message_type is None:
+            found[name] = item if isinstance(item, str | int | float | bytes) else tuple(item)
+        elif hasattr(item, "ListFields"):
+            found[name] = read(item, kinds[name])
+        else:
+            found[name] = tuple(read(each, kinds[name]) for each in item)
+    try:
+        return kind(**found)
+    except TypeError:
+        raise InvalidInput(
+            f"a {message.DESCRIPTOR.name} message lacks a field that it needs"
+        ) from None
+
+
+@dataclasses.dataclass(frozen=True)
+class Codec:
+    """One direction of one call."""
+
+    message: Any
+    kind: type
+    inner: str
+    """Where the message only wraps another call's, the field that holds it."""
+
+    def dump(self, value: Any, plain: bool = False) -> bytes:
+        message = self.message()
+        write(value, getattr(message, self.inner) if self.inner else message, plain)
+        return typing.cast(bytes, message.SerializeToString())
+
+    def parse(self, data: bytes) -> Any:
+        try:
+            message = self.message.FromString(data)
+        except DecodeError:
+            raise InvalidInput(
+                f"the bytes are not a valid {self.message.DESCRIPTOR.name}"
+            ) from None
+        return getattr(message, self.inner) if self.inner else message
+
+    def load(self, data: bytes) -> Any:
+        return read(self.parse(data), self.kind)
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """How one call travels."""
+
+    path: str
+    shape: str
+    """unary_unary, stream_unary, unary_stream or stream_stream, as gRPC spells them."""
+    request: Codec
+    response: Codec
+
+
+@functools.cache
+def route(rpc: Rpc) -> Route:
+    method = SERVICE.methods_by_name[rpc.name]
+
+    def codec(descriptor: Any, kind: type) -> Codec:
+        inner = descriptor.fields[0].name if descriptor.name.startswith("Stream") else ""
+        return Codec(getattr(service_pb2, descriptor.name), kind, inner)
+
+    streams = method.client_streaming, method.server_streaming
+    return Route(
+        f"/{SERVICE.full_name}/{rpc.name}",
+        "_".join("stream" if many else "unary" for many in streams),
+        codec(method.input_type, rpc.request),
+        codec(method.output_type, rpc.response),
+    )

@@ -1,0 +1,1 @@
+"""The `knnd` command. It reaches the service only through the library."""
