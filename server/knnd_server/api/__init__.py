@@ -1,0 +1,1 @@
+"""The gRPC face of the service: routing, authentication, admission and metrics."""

@@ -1,0 +1,71 @@
+"""Who may connect, and what they may do."""
+
+import hashlib
+import hmac
+import ipaddress
+from collections.abc import Iterable
+from typing import Any
+
+import grpc
+
+from knnd.errors import Denied, InvalidInput, Unauthenticated
+from knnd.local import ServerOptions
+
+_SHORTEST_TOKEN = 16
+
+
+def _digest(token: str) -> bytes:
+    """Of a fixed length, so that comparing tells nothing of a token's length either."""
+    return hashlib.sha256(token.encode()).digest()
+
+
+class Tokens:
+    def __init__(self, read_write: Iterable[str] = (), read_only: Iterable[str] = ()) -> None:
+        given = [(token, True) for token in read_write] + [(token, False) for token in read_only]
+        for token, _ in given:
+            if len(token) < _SHORTEST_TOKEN or not (token.isascii() and token.isprintable()):
+                raise InvalidInput(
+                    f"a token must be {_SHORTEST_TOKEN} or more printable ASCII characters"
+                )
+        self._known = [(_digest(token), writes) for token, writes in given]
+
+    def check(self, context: Any, writes: bool) -> None:
+        if not self._known:
+            return
+        scheme, _, token = (
+            dict(context.invocation_metadata()).get("authorization", "").partition(" ")
+        )
+        offered = _digest(token if scheme.lower() == "bearer" else "")
+        rights = [may for digest, may in self._known if hmac.compare_digest(digest, offered)]
+        if not rights:
+            raise Unauthenticated("this server needs a valid bearer token")
+        if writes and not all(rights):
+            raise Denied("this token is read-only")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def credentials(options: ServerOptions) -> grpc.ServerCredentials | None:
+    """The server's TLS credentials, if any. Refuses to open an unprotected port to the network."""
+    secured = options.tls_cert is not None
+    if secured != (options.tls_key is not None) or (options.client_ca and not secured):
+        raise InvalidInput("TLS needs both --tls-cert and --tls-key, and --client-ca needs TLS")
+    guarded = secured and (options.tokens or options.read_tokens or options.client_ca)
+    if not (guarded or options.insecure or _is_loopback(options.host)):
+        raise InvalidInput(
+            f"listening on {options.host} needs TLS (--tls-cert, --tls-key) with a token (--token) or "
+            "client certificates (--client-ca); on a network that you trust, pass --insecure"
+        )
+    if not (options.tls_cert and options.tls_key):
+        return None
+    try:
+        pair = options.tls_key.read_bytes(), options.tls_cert.read_bytes()
+        clients = options.client_ca.read_bytes() if options.client_ca else None
+    except OSError as error:
+        raise InvalidInput(f"cannot read {error.filename}: {error.strerror}") from None
+    return grpc.ssl_server_credentials([pair], clients, require_client_auth=clients is not None)

@@ -1,0 +1,53 @@
+"""Prometheus metrics."""
+
+from collections.abc import Callable, Iterator
+
+import prometheus_client as prometheus
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from knnd.errors import Unavailable
+from knnd_server.models.service import Service
+
+_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30, 300)
+_ROWS = (1, 2, 4, 8, 16, 32, 64, 256, 1024, 4096, 16384)
+
+
+class Metrics(Collector):
+    def __init__(self, service: Service, queued: Callable[[], int], host: str, port: int) -> None:
+        self._service, self._queued = service, queued
+        registry = prometheus.CollectorRegistry()
+        self._requests = prometheus.Counter(
+            "knnd_requests", "Calls ended", ["method", "status"], registry=registry
+        )
+        self._seconds = prometheus.Histogram(
+            "knnd_request_seconds",
+            "Time in a call",
+            ["method"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        service.on_batch = prometheus.Histogram(
+            "knnd_batch_rows", "Rows searched together", buckets=_ROWS, registry=registry
+        ).observe
+        prometheus.ProcessCollector(registry=registry)
+        registry.register(self)
+        try:
+            self._server, _ = prometheus.start_http_server(port, host.strip("[]"), registry)
+        except OSError as error:
+            raise Unavailable(f"cannot serve metrics on port {port}: {error.strerror}") from None
+
+    def observe(self, method: str, status: str, seconds: float) -> None:
+        self._requests.labels(method, status).inc()
+        self._seconds.labels(method).observe(seconds)
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        yield GaugeMetricFamily("knnd_queue_length", "Calls running or waiting", self._queued())
+        points = GaugeMetricFamily("knnd_points", "Points in a model", labels=["model"])
+        for model in self._service.catalog.loaded():
+            points.add_metric([model.name], model.version.counters.count)
+        yield points
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()

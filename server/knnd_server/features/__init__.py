@@ -1,0 +1,1 @@
+"""Turns raw features into points whose distances mean something."""

@@ -1,0 +1,64 @@
+"""Models fitted on a matrix of numbers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from knnd.errors import InvalidInput
+from knnd.settings import Settings
+from knnd.values import Array, Features
+from knnd_server.features.base import Encoding, form_of
+from knnd_server.features.checks import check_finite, check_width, measured
+from knnd_server.features.scales import fit_scale
+from knnd_server.search.points import Points
+
+
+def kernel_type(dtype: np.dtype[Any]) -> type:
+    """The smallest of the kernels' three types that loses nothing that float64 would keep."""
+    return next((t for t in (np.uint8, np.float32) if np.can_cast(dtype, t)), np.float64)
+
+
+@dataclass(frozen=True)
+class ArrayEncoding(Encoding):
+    metric: str
+    width: int
+    scales: list[tuple[float, float]]
+    """Each column's shift and spread, or nothing where values are used as they are."""
+
+    @classmethod
+    def fit(cls, values: Array, settings: Settings) -> "ArrayEncoding":
+        check_width(values.shape[1])
+        if settings.scale == "none":
+            return cls(settings.metric, values.shape[1], [])
+        check_finite(values, "the points")
+        return cls(
+            settings.metric, values.shape[1], [fit_scale(c, settings.scale) for c in values.T]
+        )
+
+    @property
+    def dimensions(self) -> int:
+        return self.width
+
+    def select(self, features: Features, first_row: int) -> Array:
+        if (
+            isinstance(features, dict) and features
+        ):  # the model has no names for these to clash with
+            if all(column.dtype.kind in "biuf" for column in features.values()):
+                features = np.column_stack(list(features.values()))
+        if not isinstance(features, np.ndarray) or features.dtype == object:
+            raise InvalidInput(f"this model takes an array of numbers, not {form_of(features)}")
+        if features.shape == (0, 0):
+            return features.reshape(0, self.width)
+        if features.shape[1] != self.width:
+            raise InvalidInput(f"this model takes {self.width} columns, not {features.shape[1]}")
+        return features.astype(kernel_type(features.dtype), "C", copy=False)
+
+    def encode(self, selected: Array, first_row: int) -> Points:
+        check_finite(selected, "the points", first_row)
+        if self.scales:
+            shifts, spreads = np.array(self.scales).T
+            with np.errstate(over="ignore"):
+                selected = (selected - shifts) / spreads
+            check_finite(selected, "the scaled points", first_row)
+        return measured(selected, self.metric, first_row)

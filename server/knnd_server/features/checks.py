@@ -1,0 +1,42 @@
+"""Refusals that every encoding shares. Rows and columns are counted from 0."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from knnd.errors import InvalidInput, show
+from knnd.values import Array
+from knnd_server.limits import MAX_DIMENSIONS, MAX_MAGNITUDE
+from knnd_server.search.points import Points
+
+
+def check_width(width: int) -> None:
+    if not 1 <= width <= MAX_DIMENSIONS:
+        raise InvalidInput(f"points need 1 to {MAX_DIMENSIONS} columns, not {width}")
+
+
+def check_finite(values: Array, what: str, first_row: int = 0, names: Sequence[str] = ()) -> None:
+    """Refuses NaN, infinity, and numbers so large that sums of them would overflow."""
+    if values.dtype.kind != "f" or values.size == 0:
+        return
+    if float(values.min()) >= -MAX_MAGNITUDE and float(values.max()) <= MAX_MAGNITUDE:
+        return
+    row, *column = np.argwhere(~(np.abs(values) <= np.float64(MAX_MAGNITUDE)))[0]
+    value = float(values[row, *column])
+    found = "NaN" if value != value else "infinity" if np.isinf(value) else f"{value:g}"
+    place = "".join(f", column {show(names[at]) if names else at}" for at in column)
+    raise InvalidInput(
+        f"{what} hold {found} at row {first_row + row}{place}; "
+        f"values must be finite and within ±{MAX_MAGNITUDE:g}"
+    )
+
+
+def measured(values: Array, metric: str, first_row: int) -> Points:
+    """Finite values as points, if the metric can measure them."""
+    points = Points.of(values, metric)
+    if not points.lengths.all():
+        row = first_row + int(points.lengths.argmin())
+        raise InvalidInput(
+            f"row {row} is a zero vector, which has no direction for the cosine metric"
+        )
+    return points

@@ -1,0 +1,212 @@
+"""The models of one data directory, by name. Each is read from disk on first use."""
+
+import contextlib
+import logging
+import re
+import threading
+from collections.abc import Iterator
+
+from knnd.errors import AlreadyExists, Damaged, Error, InvalidInput, NotFound, Unavailable, show
+from knnd.messages import ModelInfo
+from knnd.settings import Settings
+from knnd_server.models.describe import describe
+from knnd_server.models.model import Model
+from knnd_server.models.persistence import ModelFiles, fit_of
+from knnd_server.models.upkeep import Upkeep, due_merge
+from knnd_server.models.version import Version
+from knnd_server.store.directory import Directory
+from knnd_server.store.manifest import read_manifest
+
+_log = logging.getLogger(__name__)
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}")
+
+
+def check_name(name: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise InvalidInput(
+            f"the model name {show(name)} must be 1 to 128 ASCII letters, digits, dots, dashes and "
+            "underscores, and cannot start with a dot or a dash"
+        )
+
+
+class Catalog:
+    def __init__(self, directory: Directory | None) -> None:
+        self.directory = directory
+        self.upkeep = Upkeep(self.loaded)
+        self._models: dict[str, Model] = {}
+        self._damage: dict[str, str] = {}
+        self._in_use: set[str] = set()
+        self._turns = threading.Condition()
+        self._closed = False
+
+    @contextlib.contextmanager
+    def _turn(self, name: str) -> Iterator[None]:
+        """One thread at a time loads, publishes or drops a given name."""
+        with self._turns:
+            self._turns.wait_for(lambda: name not in self._in_use)
+            if self._closed:
+                raise Unavailable("the service is closed")
+            self._in_use.add(name)
+        try:
+            yield
+        finally:
+            with self._turns:
+                self._in_use.remove(name)
+                self._turns.notify_all()
+
+    def loaded(self) -> list[Model]:
+        return list(self._models.values())
+
+    def names(self) -> list[str]:
+        return sorted(self.directory.names() if self.directory else self._models)
+
+    def exists(self, name: str) -> bool:
+        return (
+            self.directory.manifest_path(name).exists() if self.directory else name in self._models
+        )
+
+    def _require(self, name: str) -> None:
+        check_name(name)
+        if not self.exists(name):
+            raise NotFound(f"there is no model named {show(name)}")
+
+    def _files(self, name: str) -> ModelFiles:
+        assert self.directory is not None
+        path = self.directory.manifest_path(name)
+        return ModelFiles(path, read_manifest(path))
+
+    def get(self, name: str) -> Model:
+        if (model := self._models.get(name)) and not model.retired:
+            return model
+        with self._turn(name):
+            self._require(name)
+            if name not in self._models and name not in self._damage:
+                self._load(name)
+            if name in self._damage:
+                raise Damaged(f"model {show(name)} cannot be served: {self._damage[name]}")
+            return self._models[name]
+
+    def _load(self, name: str) -> None:
+        try:
+            files = self._files(name)
+            with contextlib.closing(files.log):
+                version = files.load(files.log.since(files.manifest.counters.revision))
+                files.sweep()
+        except Damaged as damage:
+            _log.error("model %s cannot be served: %s", name, damage)
+            self._damage[name] = str(damage)
+        else:
+            self._models[name] = Model(name, version, files)
+            self.upkeep.wake()
+
+    def listing(self) -> Iterator[ModelInfo]:
+        for name in self.names():
+            with self._turn(name):
+                if name in self._models:
+                    info = describe(name, self._models[name].version, brief=True)
+                elif self.exists(name):
+                    info = self._listed_from_disk(name)
+                else:
+                    continue
+            yield info
+
+    def _listed_from_disk(self, name: str) -> ModelInfo:
+        try:
+            if name in self._damage:
+                raise Damaged(self._damage[name])
+            files = self._files(name)
+            with contextlib.closing(files.log):
+                commits = files.log.since(files.manifest.counters.revision)
+        except Damaged as damage:
+            return ModelInfo(name, damage=str(damage))
+        manifest = files.manifest
+        counters = commits[-1].counters if commits else manifest.counters
+        return ModelInfo(
+            name,
+            count=counters.count,
+            settings=Settings(**manifest.schema["settings"]),
+            tags=tuple(manifest.schema["tag_kinds"]),
+            revision=f"{fit_of(manifest.folder)}.{counters.revision}",
+            **manifest.summary,
+        )
+
+    def earlier_fit(self, name: str, request_id: str, replace: bool) -> Model | None:
+        """The model that this very request made, if it is a retry. Refuses a name that is taken."""
+        if not self.exists(name):
+            return None
+        if self.directory and request_id:
+            with contextlib.suppress(Damaged, FileNotFoundError):
+                if self._files(name).manifest.request_id == request_id:
+                    return self.get(name)
+        if not replace:
+            raise AlreadyExists(f"a model named {show(name)} exists; set replace to swap it out")
+        return None
+
+    def publish(
+        self, name: str, folder: str, request_id: str, version: Version, replace: bool
+    ) -> Model:
+        """Stores a new fit, and only then swaps it in."""
+        files = None
+        if self.directory:
+            path = self.directory.manifest_path(name)
+            files = ModelFiles.create(path, name, folder, request_id, version)
+        try:
+            with self._turn(name):
+                if self.exists(name) and not replace:
+                    raise AlreadyExists
+                with self._replacing(name):
+                    if files:
+                        files.publish()
+                    model = self._models[name] = Model(name, version, files)
+                return model
+        except BaseException as error:
+            if files and not files.is_published():
+                files.remove()
+            if isinstance(
+                error, AlreadyExists
+            ):  # a rival came first; it may have been our own retry
+                return self.earlier_fit(name, request_id, replace) or self.get(name)
+            raise
+
+    @contextlib.contextmanager
+    def _replacing(self, name: str) -> Iterator[None]:
+        """Ends the fit that has this name, if the block succeeds in taking or removing its manifest."""
+        model = self._models.get(name)
+        files = model.files if model else None
+        if model is None and self.directory:
+            with contextlib.suppress(Damaged, FileNotFoundError):
+                files = self._files(name)
+        with model.retiring() if model else contextlib.nullcontext():
+            yield
+        self._damage.pop(name, None)
+        if files:
+            files.remove()
+
+    def drop(self, name: str) -> None:
+        with self._turn(name):
+            self._require(name)
+            with self._replacing(name):
+                if self.directory:
+                    self.directory.remove(name)
+                self._models.pop(name, None)
+
+    def close(self, tidy: bool) -> None:
+        """With `tidy`, first does the upkeep that is due, for a process too brief to have done it."""
+        self.upkeep.stop()
+        with self._turns:
+            self._turns.wait_for(lambda: not self._in_use)
+            self._closed = True
+        try:
+            for model in self.loaded():
+                if model.files and tidy:
+                    model.await_merges()
+                    if segments := due_merge(model):
+                        model.merge(segments)
+                with contextlib.suppress(Error):  # a full disk; the log still holds everything
+                    model.checkpoint()
+        finally:
+            for model in self.loaded():
+                with model.retiring():
+                    del self._models[model.name]
+            if self.directory:
+                self.directory.release()

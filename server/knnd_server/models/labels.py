@@ -1,0 +1,85 @@
+"""Class labels. Each keeps the number that it got when it was first seen."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from knnd.errors import InvalidInput
+from knnd.values import Array, Column, factorise, kind_of
+
+
+def _distinct(labels: Column) -> tuple[list[Any], Array]:
+    if labels.dtype == object or len(labels) < 64:
+        return factorise(labels)
+    values, places = np.unique(labels, return_inverse=True)
+    return values.tolist(), places
+
+
+def _shared_type(known: Column, new: Column) -> np.dtype[Any]:
+    """The stored labels' type, widened only if the new ones do not fit in it."""
+    kinds = kind_of(known), kind_of(new)
+    if new.dtype == known.dtype:
+        return known.dtype
+    if set(kinds) <= {"integer", "float"}:
+        wider = np.result_type(known, new) if kinds[0] == kinds[1] else np.dtype(np.int64)
+        for dtype in (known.dtype, wider):
+            with np.errstate(invalid="ignore", over="ignore"):
+                kept = all(part.astype(dtype).tolist() == part.tolist() for part in (known, new))
+            if kept and kind_of(np.empty(0, dtype)) == kinds[0]:
+                return dtype
+    raise InvalidInput(f"this model has {kinds[0]} labels, and these {kinds[1]} ones do not fit")
+
+
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
+    values: Column
+    """Every label seen, in order of number."""
+
+    @cached_property
+    def _numbers(self) -> dict[Any, int]:
+        return {label: number for number, label in enumerate(self.values.tolist())}
+
+    @cached_property
+    def order(self) -> Array:
+        return np.argsort(self.values)
+
+    @cached_property
+    def digest(self) -> bytes:
+        return hashlib.blake2b(repr((self.values.dtype, self.values.tolist())).encode()).digest()
+
+    def grown(self, labels: Column) -> "Vocabulary":
+        if len(labels) == 0:
+            return self
+        dtype = _shared_type(self.values, labels) if len(self.values) else labels.dtype
+        new = [label for label in _distinct(labels.astype(dtype))[0] if label not in self._numbers]
+        if not new and dtype == self.values.dtype:
+            return self
+        return Vocabulary(np.concatenate([self.values.astype(dtype), np.array(new, dtype)]))
+
+    def number(self, labels: Column) -> Array:
+        """-1 for a label that has not been seen."""
+        values, places = _distinct(labels)
+        return np.array([self._numbers.get(label, -1) for label in values], np.int32)[places]
+
+
+@dataclass(frozen=True)
+class Classes:
+    """The labels that have live points, sorted."""
+
+    values: Column
+    ranks: Array
+    """Each label number's position in `values`."""
+    key: str
+
+    @classmethod
+    def of(cls, vocabulary: Vocabulary, counts: Array) -> "Classes":
+        present = vocabulary.order[counts[vocabulary.order] > 0]
+        ranks = np.full(len(counts), -1, np.int32)
+        ranks[present] = np.arange(len(present))
+        values = vocabulary.values[present]
+        values.flags.writeable = False  # embedded clients are handed this very array
+        key = hashlib.blake2b(vocabulary.digest + present.tobytes(), digest_size=8).hexdigest()
+        return cls(values, ranks, key)

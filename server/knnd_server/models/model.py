@@ -1,0 +1,160 @@
+"""A live model: the current version, and the locks under which it is replaced."""
+
+import contextlib
+import dataclasses
+import io
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from knnd.errors import Error
+from knnd_server.models.combiner import Combiner
+from knnd_server.models.persistence import ModelFiles
+from knnd_server.models.segment import TAIL_ROWS, Segment
+from knnd_server.models.version import Part, Version
+from knnd_server.models.writes import Write, apply
+from knnd_server.store.directory import MODELS
+
+
+class Retired(Error):
+    """The model was dropped or replaced while a call was using it."""
+
+
+class Model:
+    def __init__(self, name: str, version: Version, files: ModelFiles | None) -> None:
+        self.name, self.version, self.files = name, version, files
+        self.written_at = self.checkpointed_at = time.monotonic()
+        self.logged_bytes = 0
+        self.merging: set[Segment] = set()
+        self.retired = False
+        # Where both are held, `_checkpointing` is taken first.
+        self._writing, self._checkpointing = threading.Condition(), threading.RLock()
+        self._commits: Combiner[None, Write, None] = Combiner(self._commit)
+
+    def write(self, write: Write) -> int | None:
+        """Returns once the write is durable and visible. Concurrent writes share one commit."""
+        self._commits.submit(None, write)
+        if write.refusal:
+            raise write.refusal
+        return write.result
+
+    def _commit(self, _: None, writes: list[Write]) -> list[None]:
+        with self._writing:
+            if self.retired:
+                raise Retired
+            named = [write.request_id for write in writes if write.request_id]
+            done = self.files.log.receipts(named) if self.files else {}
+            # A retry can arrive while its first try is still waiting.
+            fresh = {w.request_id or w: w for w in writes if w.request_id not in done}
+            change = apply(self.version, list(fresh.values()))
+            if change.added is not None or len(change.deleted):
+                counters = change.version.counters
+                counters = dataclasses.replace(counters, revision=counters.revision + 1)
+                version = self._with_one_tail(
+                    dataclasses.replace(change.version, counters=counters)
+                )
+                if self.files:
+                    receipts = {
+                        k: w.result
+                        for k, w in fresh.items()
+                        if isinstance(k, str) and not w.refusal
+                    }
+                    change = dataclasses.replace(change, version=version)
+                    self.logged_bytes += self.files.commit(change, receipts)
+                self.version, self.written_at = version, time.monotonic()
+        for write in writes:
+            first = fresh.get(write.request_id or write)
+            write.result = first.result if first else done[write.request_id]
+            write.refusal = first.refusal if first else None
+        return [None] * len(writes)
+
+    def _with_one_tail(self, version: Version) -> Version:
+        """Small writes gather in the last part, until it is large enough for an index."""
+        *older, last = version.parts
+        if not older or older[-1].segment in self.merging:
+            return version
+        if max(len(older[-1].segment), len(last.segment)) >= TAIL_ROWS:
+            return version
+        tail = Segment.join([older.pop().compacted(), last.compacted()])
+        return dataclasses.replace(version, parts=(*older, Part(tail)))
+
+    def await_merges(self) -> None:
+        with self._writing:
+            self._writing.wait_for(lambda: not self.merging)
+
+    def merge(self, segments: Sequence[Segment] | None = None) -> None:
+        """Rewrites neighbouring segments, or all, as one indexed segment. Writes carry on meanwhile."""
+        with self._writing:
+            if segments is None:
+                self.await_merges()
+                segments = [part.segment for part in self.version.parts]
+            parts = [part for part in self.version.parts if part.segment in segments]
+            if len(parts) < len(segments) or not self.merging.isdisjoint(segments):
+                return  # another merge, or a write to the tail, came first
+            self.merging.update(segments)
+        try:
+            merged = Segment.join([part.compacted() for part in parts])
+            merged.build_index(self.version.schema.settings)
+            with self._writing:
+                self.version = self._swapped(parts, merged)
+        finally:
+            with self._writing:
+                self.merging.difference_update(segments)
+                self._writing.notify_all()
+
+    def _swapped(self, old: list[Part], merged: Segment) -> Version:
+        parts = list(self.version.parts)
+        places = [
+            at for at, part in enumerate(parts) if any(part.segment is o.segment for o in old)
+        ]
+        if not places:  # an empty model's only part gives way to the first write
+            return self.version
+        span = slice(places[0], places[-1] + 1)
+        since = np.isin(merged.sequence, np.concatenate([part.deleted() for part in parts[span]]))
+        parts[span] = [Part(merged, ~since if since.any() else None)] * bool(len(merged))
+        return dataclasses.replace(self.version, parts=tuple(parts) or (Part(merged),))
+
+    def checkpoint(self) -> None:
+        """Brings the manifest and index caches up to date, and removes what they no longer need."""
+        with self._checkpointing:
+            if self.files is None or self.retired:
+                return
+            version, self.logged_bytes, self.checkpointed_at = self.version, 0, time.monotonic()
+            if self.files.holds(version):
+                self.files.cache_indexes(version)
+            else:
+                self.files.checkpoint(version)
+            with self._writing:
+                self.files.sweep()
+
+    @contextlib.contextmanager
+    def snapshot(self) -> Iterator[dict[str, BinaryIO]]:
+        """The files of a consistent copy, by path. Held open, they outlast any later compaction."""
+        with contextlib.ExitStack() as stack:
+            with self._checkpointing:
+                if self.files is None or self.retired:
+                    raise Retired
+                self.checkpoint()
+                manifest, folder = self.files.manifest, self.files.folder
+                copies: dict[str, BinaryIO] = {
+                    f"{MODELS}/{folder.name}/{name}": stack.enter_context(
+                        (folder / name).open("rb")
+                    )
+                    for name in self.files.needed()
+                }
+            yield copies | {
+                f"{MODELS}/{Path(folder.name).stem}.json": io.BytesIO(manifest.to_bytes())
+            }
+
+    @contextlib.contextmanager
+    def retiring(self) -> Iterator[None]:
+        """Holds off writes and checkpoints. If the block succeeds, there will be no more."""
+        with self._checkpointing, self._writing:
+            yield
+            self.retired = True
+            if self.files:
+                self.files.log.close()

@@ -1,0 +1,181 @@
+"""The service: one method for each call of the API. gRPC and embedded mode both come here."""
+
+import contextlib
+import re
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from knnd import messages as m
+from knnd.errors import InvalidInput, NotFound, show_all
+from knnd.outputs import merge
+from knnd.settings import checked
+from knnd.values import count_rows
+from knnd_server.limits import MAX_REPLY_BYTES, MemoryBudget, in_units
+from knnd_server.models.catalog import Catalog, check_name
+from knnd_server.models.combiner import Combiner
+from knnd_server.models.describe import describe
+from knnd_server.models.model import Retired
+from knnd_server.models.persistence import fit_of
+from knnd_server.models.questions import Question, Search, search_together
+from knnd_server.models.schema import Schema
+from knnd_server.models.tags import checked_tests
+from knnd_server.models.uploads import first_of, gathered_ids, gathered_rows
+from knnd_server.models.writes import Write, first_version
+from knnd_server.search import indexes
+from knnd_server.search.engine import Found
+from knnd_server.search.points import Points
+from knnd_server.search.threads import POOL
+from knnd_server.store.directory import Directory, new_folder
+
+_SMALL_BATCH = 16  # rows; such requests are merged with others, and never queue behind large ones
+_LARGE_AT_ONCE = 2
+_READ_BYTES = 2 << 20
+
+
+class Service:
+    """Each method takes a call's requests and yields its replies."""
+
+    def __init__(self, directory: Directory | None, max_memory: int | None = None) -> None:
+        self.catalog = Catalog(directory)
+        self.on_batch: Callable[[int], object] = lambda rows: None
+        self._budget = MemoryBudget(max_memory, self._held)
+        self._small = Combiner(self._search_together, lanes=POOL.size)
+        self._large = threading.Semaphore(_LARGE_AT_ONCE)
+        self._methods = {
+            rpc.name: getattr(self, re.sub(r"(?<=.)([A-Z])", r"_\1", rpc.name).lower())
+            for rpc in m.RPCS
+        }
+
+    def call(self, rpc: m.Rpc, requests: Iterable[Any]) -> Iterator[Any]:
+        first, whole = first_of(requests)
+        replies = (
+            self._methods[rpc.name](first, whole) if rpc.upload else self._methods[rpc.name](first)
+        )
+        return replies if isinstance(replies, Iterator) else iter([replies])
+
+    def close(self, tidy: bool = True) -> None:
+        self.catalog.close(tidy)
+
+    def _held(self) -> int:
+        return sum(model.version.size for model in self.catalog.loaded())
+
+    # Models
+
+    def create_model(self, first: m.CreateModelRequest, stream: Iterable[Any]) -> m.ModelResponse:
+        name, request_id = first.model, first.request_id
+        check_name(name)
+        options = checked(first.settings)
+        model = self.catalog.earlier_fit(name, request_id, first.replace)
+        if model is None:
+            with gathered_rows(first, stream, self._budget) as rows:
+                folder = new_folder(name)
+                version = first_version(fit_of(folder), Schema.fit(rows, options), rows)
+                segment, settings = version.parts[0].segment, version.schema.settings
+                indexes.check(settings)
+                segment.build_index(settings)
+                model = self.catalog.publish(name, folder, request_id, version, first.replace)
+        return m.ModelResponse(describe(name, model.version))
+
+    def get_model(self, request: m.ModelRequest) -> m.ModelResponse:
+        return m.ModelResponse(describe(request.model, self.catalog.get(request.model).version))
+
+    def list_models(self, request: m.Empty) -> m.ListModelsResponse:
+        return m.ListModelsResponse(tuple(self.catalog.listing()))
+
+    def delete_model(self, request: m.ModelRequest) -> m.Empty:
+        self.catalog.drop(request.model)
+        return m.Empty()
+
+    # Queries
+
+    def query(self, request: m.QueryRequest) -> m.QueryResponse:
+        question = Question(self.catalog.get(request.model).version, request)
+        size = 0 if request.points is None else question.row_bytes() * count_rows(request.points)
+        if size > MAX_REPLY_BYTES:
+            raise InvalidInput(
+                f"the reply would take about {in_units(size)}, and one message is limited to "
+                f"{in_units(MAX_REPLY_BYTES)}; use StreamQuery, or fewer rows"
+            )
+        return merge(list(question.answers(request.points, self._find)))  # type: ignore[no-any-return]
+
+    def stream_query(
+        self, first: m.QueryRequest, stream: Iterable[Any]
+    ) -> Iterator[m.QueryResponse]:
+        question = Question(self.catalog.get(first.model).version, first)
+        for request in stream:
+            yield from question.answers(request.points, self._find)
+
+    def _find(self, search: Search, queries: Points) -> Found:
+        if len(queries) <= _SMALL_BATCH:
+            return self._small.submit(search, queries)
+        with self._large:
+            return self._search_together(search, [queries])[0]
+
+    def _search_together(self, search: Search, batches: list[Points]) -> list[Found]:
+        self.on_batch(sum(map(len, batches)))
+        return search_together(search, batches)
+
+    # Points
+
+    def _write(self, name: str, write: Write) -> int | None:
+        while True:
+            with contextlib.suppress(Retired):  # then it belongs to the fit that has the name now
+                result = self.catalog.get(name).write(write)
+                self.catalog.upkeep.wake()
+                return result
+
+    def upsert_points(
+        self, first: m.UpsertPointsRequest, stream: Iterable[Any]
+    ) -> m.UpsertPointsResponse:
+        self.catalog.get(first.model)
+        with gathered_rows(first, stream, self._budget) as rows:
+            return m.UpsertPointsResponse(self._write(first.model, Write(first.request_id, rows)))
+
+    def delete_points(
+        self, first: m.DeletePointsRequest, stream: Iterable[Any]
+    ) -> m.DeletePointsResponse:
+        ids = gathered_ids(first, stream, self._budget)
+        return m.DeletePointsResponse(
+            self._write(first.model, Write(first.request_id, ids=ids)) or 0
+        )
+
+    def get_points(
+        self, first: m.GetPointsRequest, stream: Iterable[Any]
+    ) -> Iterator[m.GetPointsResponse]:
+        version = self.catalog.get(first.model).version
+        tests = checked_tests(first.where, version.schema.tag_kinds)
+        if first.ids is None:
+            rows = version.live_rows(tests)
+        else:
+            ids = version.schema.check_ids(gathered_ids(first, stream, self._budget))
+            rows = version.find(ids)
+            if (rows < 0).any():
+                raise NotFound(f"there is no point with the id {show_all(ids[rows < 0])}")
+            rows = rows[np.isin(rows, version.live_rows(tests))] if tests else rows
+        step = max(_READ_BYTES * int(version.starts[-1]) // max(version.size, 1), 1)
+        for start in range(0, max(len(rows), 1), step):
+            yield m.GetPointsResponse(version.read(rows[start : start + step]))
+
+    def compact_model(self, request: m.ModelRequest) -> m.Empty:
+        model = self.catalog.get(request.model)
+        model.merge()
+        model.checkpoint()
+        return m.Empty()
+
+    def backup(self, request: m.Empty) -> Iterator[m.BackupResponse]:
+        if self.catalog.directory is None:
+            raise InvalidInput("a temporary service has no files to back up; give it a directory")
+        for name in self.catalog.names():
+            with contextlib.suppress(NotFound):  # dropped since it was listed
+                yield from self._copy_of(name)
+
+    def _copy_of(self, name: str) -> Iterator[m.BackupResponse]:
+        while True:
+            with contextlib.suppress(Retired), self.catalog.get(name).snapshot() as files:
+                for path, file in files.items():
+                    while data := file.read(_READ_BYTES):
+                        yield m.BackupResponse(path, data)
+                return

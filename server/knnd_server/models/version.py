@@ -1,0 +1,153 @@
+"""One immutable state of a model. Readers hold a version and take no lock."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from knnd.values import Array, Column, Rows
+from knnd_server.models.labels import Classes
+from knnd_server.models.schema import Schema
+from knnd_server.models.segment import Segment
+from knnd_server.models.tags import Test
+from knnd_server.search.engine import Found, search
+from knnd_server.search.points import Points
+from knnd_server.store.manifest import Counters
+
+_WORTH_AN_INDEX = 32  # queries; fewer do not wait for an index that is still being built
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """A segment, less its deleted rows."""
+
+    segment: Segment
+    alive: Array | None = None
+
+    @cached_property
+    def count(self) -> int:
+        return len(self.segment) if self.alive is None else int(np.count_nonzero(self.alive))
+
+    def allowed(self, tests: tuple[Test, ...]) -> Array | None:
+        if not tests:
+            return self.alive
+        passes = self.segment.passing(tests)
+        return passes if self.alive is None else passes & self.alive
+
+    def without(self, rows: Array) -> "Part":
+        alive = np.ones(len(self.segment), np.bool_) if self.alive is None else self.alive.copy()
+        alive[rows] = False
+        return Part(self.segment, alive)
+
+    def compacted(self) -> Segment:
+        return self.segment if self.alive is None else self.segment[np.flatnonzero(self.alive)]
+
+    def deleted(self) -> Array:
+        """Sequence numbers."""
+        return (
+            self.segment.sequence[:0] if self.alive is None else self.segment.sequence[~self.alive]
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Version:
+    """Rows are numbered on through the parts, which is also the order that they were stored in."""
+
+    fit: str
+    """Tells this fit from others of the same name."""
+    schema: Schema
+    parts: tuple[Part, ...]
+    """Never empty."""
+    counters: Counters
+    label_counts: Array
+
+    @property
+    def revision(self) -> str:
+        return f"{self.fit}.{self.counters.revision}"
+
+    @cached_property
+    def classes(self) -> Classes:
+        return Classes.of(self.schema.vocabulary, self.label_counts)
+
+    @cached_property
+    def starts(self) -> Array:
+        return np.cumsum([0, *(len(part.segment) for part in self.parts)])
+
+    @cached_property
+    def size(self) -> int:
+        return sum(part.segment.size for part in self.parts)
+
+    def search(self, queries: Points, k: int, tests: tuple[Test, ...] = ()) -> Found:
+        found = []
+        for part in self.parts:
+            segment = part.segment
+            if segment.index is None and len(queries) >= _WORTH_AN_INDEX:
+                segment.build_index(self.schema.settings)
+            found.append(search(segment.points, segment.index, queries, k, part.allowed(tests)))
+        return Found.merge(found, self.starts, k)
+
+    def gather(self, rows: Array, field: Callable[[Segment], Array | None]) -> Array:
+        """A per-row field of the segments, for row numbers of any shape."""
+        fields = [values for part in self.parts if (values := field(part.segment)) is not None]
+        if len(fields) == 1:
+            return fields[0][rows]
+        filled = [values for values in fields if len(values)] or fields
+        out = np.empty(rows.shape + filled[0].shape[1:], np.result_type(*filled))
+        owners = self.starts.searchsorted(rows, side="right") - 1
+        for at, values in enumerate(fields):
+            if (own := owners == at).any():
+                out[own] = values[rows[own] - self.starts[at]]
+        return out
+
+    def find(self, ids: Column) -> Array:
+        """The live row that has each id, or -1."""
+        found = np.full(len(ids), -1)
+        for part, start in zip(self.parts, self.starts, strict=False):
+            rows = part.segment.find(ids)
+            live = rows >= 0
+            if live.any():
+                live &= part.alive is None or part.alive[rows]
+                found[live] = rows[live] + start
+        return found
+
+    def live_rows(self, tests: tuple[Test, ...] = ()) -> Array:
+        masks = ((part.allowed(tests), len(part.segment)) for part in self.parts)
+        return np.flatnonzero(
+            np.concatenate([np.ones(n, bool) if m is None else m for m, n in masks])
+        )
+
+    def read(self, rows: Array) -> Rows:
+        """Raw rows, in the order asked for."""
+        owners = self.starts.searchsorted(rows, side="right") - 1
+        pieces = [
+            self.parts[at].segment.rows[rows[owners == at] - self.starts[at]]
+            for at in (np.unique(owners) if len(rows) else [0])
+        ]
+        return Rows.join(pieces)[np.argsort(np.argsort(owners, kind="stable"))]
+
+    def adding(self, segment: Segment, schema: Schema) -> "Version":
+        counts = self.label_counts
+        if segment.label_numbers is not None:
+            counts = np.bincount(segment.label_numbers, minlength=len(schema.vocabulary.values))
+            counts[: len(self.label_counts)] += self.label_counts
+        parts = tuple(part for part in self.parts if len(part.segment))
+        counters = dataclasses.replace(self.counters, count=self.counters.count + len(segment))
+        return Version(self.fit, schema, (*parts, Part(segment)), counters, counts)
+
+    def removing(self, rows: Array) -> "Version":
+        """Without some distinct live rows."""
+        if len(rows) == 0:
+            return self
+        counts = self.label_counts
+        if len(counts):
+            counts = counts - np.bincount(
+                self.gather(rows, lambda s: s.label_numbers), None, len(counts)
+            )
+        parts = []
+        for part, start, end in zip(self.parts, self.starts, self.starts[1:], strict=False):
+            own = rows[(rows >= start) & (rows < end)]
+            parts.append(part.without(own - start) if len(own) else part)
+        counters = dataclasses.replace(self.counters, count=self.counters.count - len(rows))
+        return Version(self.fit, self.schema, tuple(parts), counters, counts)

@@ -1,0 +1,104 @@
+"""Applies a group of writes to a version. Nothing here touches the disk."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from knnd.errors import InvalidInput
+from knnd.values import Array, Column, Rows, factorise
+from knnd_server.limits import MAX_POINTS
+from knnd_server.models.schema import COUNTED, Schema
+from knnd_server.models.segment import Segment
+from knnd_server.models.version import Version
+from knnd_server.store.manifest import Counters
+
+
+@dataclass(eq=False)
+class Write:
+    """An upsert of rows, or a delete of ids. Applying it sets its result or its refusal."""
+
+    request_id: str
+    rows: Rows | None = None
+    ids: Column | None = None
+    result: int | None = None
+    """The first id that knnd chose, or how many points were deleted."""
+    refusal: InvalidInput | None = None
+
+
+@dataclass(frozen=True)
+class Change:
+    version: Version
+    added: Segment | None
+    deleted: Array
+    """Sequence numbers."""
+
+
+def _admit(rows: Rows, schema: Schema, counters: Counters) -> tuple[Segment, Schema, Counters]:
+    rows, count, next_id = schema.check(rows), len(rows), counters.next_id
+    if counters.count + count > MAX_POINTS:
+        raise InvalidInput(f"a model can hold {MAX_POINTS:,} points")
+    if rows.ids is None:
+        if next_id + count >= 2**63:
+            raise InvalidInput("this model has run out of ids; give them yourself")
+        rows = dataclasses.replace(rows, ids=np.arange(next_id, next_id + count))
+        next_id += count
+    elif schema.id_kind == COUNTED and count:
+        next_id = max(next_id, int(rows.ids.max()) + 1)
+    schema, last = schema.grown(rows), counters.next_sequence + count
+    segment = Segment.of(rows, np.arange(counters.next_sequence, last), schema)
+    return segment, schema, Counters(counters.revision, next_id, last, counters.count)
+
+
+def first_version(fit: str, schema: Schema, rows: Rows) -> Version:
+    segment, schema, counters = _admit(rows, schema, Counters())
+    return Version(fit, schema, (), counters, np.empty(0, np.int64)).adding(segment, schema)
+
+
+def _last_of_each_id(segment: Segment) -> Segment:
+    assert segment.rows.ids is not None
+    distinct, codes = factorise(segment.rows.ids)
+    if len(distinct) == len(segment):
+        return segment
+    last = np.zeros(len(distinct), np.int64)
+    np.maximum.at(last, codes, np.arange(len(codes)))
+    return segment[np.sort(last)]
+
+
+def apply(version: Version, writes: list[Write]) -> Change:
+    """Upserts go first, then deletes. No caller has had a reply, so any order is a true one."""
+    schema, counters = version.schema, version.counters
+    segments, deleted, added = [], [np.empty(0, np.int64)], None
+
+    def remove(current: Version, ids: Column) -> Version:
+        rows = current.find(ids)
+        rows = np.unique(rows[rows >= 0])
+        if len(rows):
+            deleted.append(current.gather(rows, lambda segment: segment.sequence))
+        return current.removing(rows)
+
+    for write in writes:
+        if write.rows is not None:
+            try:
+                first_id = counters.next_id if write.rows.ids is None else None
+                segment, schema, counters = _admit(write.rows, schema, counters)
+            except InvalidInput as refusal:
+                write.refusal = refusal
+            else:
+                write.result = first_id
+                segments += [segment] if len(segment) else []
+    if segments:
+        added = segments[0] if len(segments) == 1 else _last_of_each_id(Segment.join(segments))
+        version = dataclasses.replace(version, counters=counters)
+        if any(write.rows is not None and write.rows.ids is not None for write in writes):
+            version = remove(version, added.rows.ids)  # type: ignore[arg-type]
+        version = version.adding(added, schema)
+    for write in writes:
+        if write.ids is not None:
+            try:
+                before = version.counters.count
+                version = remove(version, version.schema.check_ids(write.ids))
+                write.result = before - version.counters.count
+            except InvalidInput as refusal:
+                write.refusal = refusal
+    return Change(version, added, np.concatenate(deleted))

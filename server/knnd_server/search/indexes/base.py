@@ -1,0 +1,107 @@
+"""What every index promises."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from knnd.values import Array
+from knnd_server.search.points import Points
+
+State = dict[str, Array]
+_NO_BOUNDS = np.empty((0, 0), np.float32)
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Rows that may be a query's neighbours, and what is proven of the others.
+
+    Bounds are manhattan distances under that metric. Otherwise they are euclidean ones, between
+    unit vectors under cosine.
+    """
+
+    rows: Array
+    """int32 [query, width]. A -1 ends a query's list. Rows that are not allowed are ignored."""
+    floors: Array
+    """float64 [query]. No allowed row that was left out is nearer than this."""
+    unit: float = 1.0
+    """What floors and bounds are multiplied by."""
+    bounds: Array = field(default_factory=lambda: _NO_BOUNDS)
+    """Optional float32 [query, width] lower bounds, ascending, that let refining stop early."""
+
+    def __getitem__(self, queries: slice) -> "Candidates":
+        return Candidates(self.rows[queries], self.floors[queries], self.unit, self.bounds[queries])
+
+    @staticmethod
+    def stack(parts: Sequence["Candidates"]) -> "Candidates":
+        """Candidates with bounds, for consecutive queries, as one."""
+        if len(parts) == 1:
+            return parts[0]
+        width = max(part.rows.shape[1] for part in parts)
+
+        def padded(array: Array, filler: float) -> Array:
+            return np.pad(array, ((0, 0), (0, width - array.shape[1])), constant_values=filler)
+
+        rows = np.concatenate([padded(part.rows, -1) for part in parts])
+        bounds = np.concatenate([padded(part.bounds, np.inf) for part in parts])
+        return Candidates(rows, np.concatenate([part.floors for part in parts]), bounds=bounds)
+
+    @staticmethod
+    def merge(parts: Sequence["Candidates"], width: int) -> "Candidates":
+        """Candidates with bounds, among separate rows for the same queries, as one."""
+        if len(parts) == 1:
+            return parts[0]
+        rows = np.hstack([part.rows for part in parts])
+        bounds = np.where(rows < 0, np.inf, np.hstack([part.bounds for part in parts]))
+        order = np.arange(len(rows))[:, None], bounds.argsort(axis=1)
+        rows, bounds = rows[order], bounds[order]
+        floors = np.min([*(part.floors for part in parts), *bounds.T[width : width + 1]], axis=0)
+        return Candidates(rows[:, :width].copy(), floors, bounds=bounds[:, :width].copy())
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Which index to build, and where."""
+
+    name: str
+    device: str = "cpu"
+
+
+class Index(ABC):
+    """Proposes candidates among a fixed set of points. Safe to call from many threads."""
+
+    block = 2048
+    """The most queries to pass in one call."""
+    own_threads = False
+    """Whether one call already keeps all cores, or a whole device, busy."""
+
+    @abstractmethod
+    def __init__(self, points: Points, recipe: Recipe, saved: State | None) -> None:
+        """Builds the index, or restores it from what `state` returned."""
+
+    @abstractmethod
+    def candidates(self, queries: Points, k: int, width: int, allowed: Array) -> Candidates:
+        """At most `width` rows a query, where k < width < the count of allowed rows.
+
+        `allowed` is a boolean for each row, or empty when all are.
+        """
+
+    def width(self, k: int, share: float) -> int:
+        """How many candidates to ask for first, when this share of the rows is allowed."""
+        return k + 4 + k // 4
+
+    def state(self) -> State | None:
+        """Arrays worth keeping on disk, because they are slow to compute."""
+        return None
+
+
+class Screen(Index):
+    """An index that bounds each distance, and returns only the candidates that it must."""
+
+    @staticmethod
+    def first_width(k: int) -> int:
+        return 8 * k + 240  # room costs nothing until it is used
+
+    def width(self, k: int, share: float) -> int:
+        return self.first_width(k)

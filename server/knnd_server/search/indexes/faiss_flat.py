@@ -1,0 +1,32 @@
+"""The `faiss-flat` index: FAISS's float32 brute force, made exact by a floor."""
+
+import faiss
+import numpy as np
+
+from knnd.values import Array
+from knnd_server.search.indexes import rounding
+from knnd_server.search.indexes.base import Candidates, Index, Recipe, State
+from knnd_server.search.points import Points
+
+
+class FlatIndex(Index):
+    own_threads = True
+
+    def __init__(self, points: Points, recipe: Recipe, saved: State | None) -> None:
+        self._frame = points.frame
+        metric = faiss.METRIC_L1 if points.metric == "manhattan" else faiss.METRIC_L2
+        self._index = faiss.IndexFlat(points.dimensions, metric)
+        for part in points.blocks():
+            self._index.add(self._frame.place(part)[0])
+
+    def candidates(self, queries: Points, k: int, width: int, allowed: Array) -> Candidates:
+        placed, squares = self._frame.place(queries)
+        bits = np.packbits(allowed, bitorder="little")
+        only = faiss.SearchParameters(sel=faiss.IDSelectorBitmap(bits)) if len(allowed) else None
+        found, rows = self._index.search(placed, width, params=only)
+        last, dimensions = found[:, -1], queries.dimensions
+        if queries.metric == "manhattan":
+            floors = rounding.direct_floors(last, squares, dimensions, queries.metric)
+        else:
+            floors = rounding.euclidean_floors(last, squares, rounding.float32_error(dimensions))
+        return Candidates(rows.astype(np.int32), floors, 1 / self._frame.scale)

@@ -1,0 +1,187 @@
+"""The `torch` index: points spread over devices, and searched within each one's memory."""
+
+import contextlib
+import itertools
+import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from knnd.errors import Overloaded
+from knnd.values import Array
+from knnd_server.search.indexes.base import Candidates, Recipe, Screen, State
+from knnd_server.search.indexes.gpu import plain, trust
+from knnd_server.search.indexes.gpu.slabs import PADDING, Slab, streamed, upload
+from knnd_server.search.points import Frame, Points
+from knnd_server.search.threads import POOL
+
+_log = logging.getLogger(__name__)
+_LEAST_WORK = 1 << 16
+_FUSED_WIDTH = 1 << 15
+_BYTES_PER_CANDIDATE = 256  # the kernel's lists, and decoding them
+
+
+@dataclass(frozen=True)
+class Device:
+    """A device, and how much of its memory an index may use."""
+
+    where: torch.device
+    resident_bytes: int
+    work_bytes: int
+    fused: bool
+
+    @classmethod
+    def named(cls, name: str) -> list["Device"]:
+        if name == "cpu":
+            return [cls(torch.device("cpu"), 1 << 62, 1 << 26, fused=False)]
+        numbers = [int(name[5:])] if ":" in name else range(torch.cuda.device_count())
+        free = {torch.device("cuda", n): torch.cuda.mem_get_info(n)[0] for n in numbers}
+        return [
+            cls(gpu, size * 6 // 10, min(size // 8, 1 << 32), fused=True)
+            for gpu, size in free.items()
+        ]
+
+
+def _slab(points: Points, frame: Frame, rows: Array) -> Slab:
+    values = np.zeros((len(rows) + -len(rows) % PADDING, points.dimensions), np.float32)
+    squares = np.full(len(values), np.inf, np.float32)
+
+    def fill(block: slice) -> None:
+        values[block], squares[block] = frame.place(points[rows[block]])
+
+    POOL.map_blocks(fill, len(rows), points.block)
+    padded = np.pad(rows.astype(np.int32), (0, len(values) - len(rows)))
+    return Slab(*map(torch.from_numpy, (padded, values, squares)))
+
+
+class _Share:
+    """One device's points: as many as fit stay on it, and the rest stream through."""
+
+    def __init__(self, device: Device, points: Points, frame: Frame, rows: Array) -> None:
+        self._where, self._work_bytes = device.where, device.work_bytes
+        self._row_bytes = 6 * points.dimensions + 136
+        self._lock = threading.Lock()
+        self._resident: list[Slab] = []
+        self._streamed: list[Slab] = []
+        with self._selected():
+            euclidean = device.fused and points.metric != "manhattan"
+            self._fused = euclidean and trust.kernel_works(self._where, points.dimensions)
+            room, step = device.resident_bytes, self._slab_rows(device.work_bytes * 2)
+            for first in range(0, len(rows), step):
+                slab = _slab(points, frame, rows[first : first + step])
+                room -= len(slab) * self._row_bytes
+                try:
+                    if room >= 0:
+                        moved = slab.to(self._where)
+                        self._resident.append(moved.with_halves() if self._fused else moved)
+                        continue
+                except torch.OutOfMemoryError:
+                    room = -1
+                self._streamed.append(slab.on_host(pinned=self._where.type == "cuda"))
+
+    def _selected(self) -> contextlib.AbstractContextManager[object]:
+        """Triton launches on the thread's current device."""
+        return (
+            torch.cuda.device(self._where)
+            if self._where.type == "cuda"
+            else contextlib.nullcontext()
+        )
+
+    def _slab_rows(self, size: int) -> int:
+        return max(size // self._row_bytes // PADDING, 1) * PADDING
+
+    def search(
+        self, placed: Array, squares: Array, metric: str, k: int, width: int, allowed: Array
+    ) -> Candidates:
+        with self._lock, self._selected(), torch.autocast(self._where.type, enabled=False):
+            while True:
+                with contextlib.suppress(torch.OutOfMemoryError):
+                    mask = upload(allowed.copy(), self._where) if len(allowed) else None
+                    step = max(self._work_bytes // (_BYTES_PER_CANDIDATE * width), 1)
+                    spans = (slice(first, first + step) for first in range(0, len(placed), step))
+                    batches = [
+                        plain.Batch(
+                            upload(placed[s], self._where),
+                            squares[s],
+                            metric,
+                            k,
+                            width,
+                            self._work_bytes,
+                        )
+                        for s in spans
+                    ]
+                    return self._search(batches, mask)
+                self._make_room()
+
+    def _search(self, batches: list[plain.Batch], mask: torch.Tensor | None) -> Candidates:
+        step = self._slab_rows(self._work_bytes // 2)
+        pieces = (
+            slab[at : at + step] for slab in self._streamed for at in range(0, len(slab), step)
+        )
+        found = [
+            Candidates.stack([self._search_slab(slab.only(mask), batch) for batch in batches])
+            for slab in itertools.chain(self._resident, streamed(pieces, self._where))
+        ]
+        return Candidates.merge(found, batches[0].width)
+
+    def _search_slab(self, slab: Slab, batch: plain.Batch) -> Candidates:
+        # Where widening once has not helped, half precision is too coarse for this query.
+        if self._fused and batch.width <= min(8 * Screen.first_width(batch.k), _FUSED_WIDTH):
+            from knnd_server.search.indexes.gpu import fused
+
+            try:
+                return fused.search(slab, batch)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception:
+                _log.exception("the Triton kernel failed on %s; using plain PyTorch", self._where)
+                self._fused = False
+        return plain.search(slab, batch)
+
+    def _make_room(self) -> None:
+        """After running out of memory: work in smaller tiles, and then keep fewer points there."""
+        if self._resident and self._work_bytes <= _LEAST_WORK << 8:
+            self._streamed.append(self._resident[-1].on_host(pinned=self._where.type == "cuda"))
+            self._resident.pop()
+        elif self._work_bytes > _LEAST_WORK:
+            self._work_bytes //= 2
+        else:
+            raise Overloaded(f"{self._where} has no free memory")
+        _log.warning("%s ran out of memory; now working in %d bytes", self._where, self._work_bytes)
+
+
+class TorchIndex(Screen):
+    own_threads = True
+
+    def __init__(
+        self,
+        points: Points,
+        recipe: Recipe,
+        saved: State | None,
+        devices: list[Device] | None = None,
+    ) -> None:
+        devices = (devices or Device.named(recipe.device))[: len(points)]
+        self.block = 16384 if devices[0].where.type == "cuda" else 1024
+        self._frame = points.frame
+        # In random order, any run of rows is a fair sample, and neighbours spread over the lists.
+        shuffled = np.array_split(np.random.default_rng(0).permutation(len(points)), len(devices))
+        self._shares = [
+            _Share(d, points, self._frame, r) for d, r in zip(devices, shuffled, strict=True)
+        ]
+
+    def candidates(self, queries: Points, k: int, width: int, allowed: Array) -> Candidates:
+        placed, squares = self._frame.place(queries)
+
+        def search(share: _Share) -> Candidates:
+            return share.search(placed, squares, queries.metric, k, width, allowed)
+
+        if len(self._shares) == 1:
+            found = [search(self._shares[0])]
+        else:
+            with ThreadPoolExecutor(len(self._shares)) as threads:
+                found = list(threads.map(search, self._shares))
+        merged = Candidates.merge(found, width)
+        return Candidates(merged.rows, merged.floors, 1 / self._frame.scale, merged.bounds)

@@ -1,0 +1,75 @@
+"""Tiled float32 distance matrices in plain PyTorch: any metric, on any device."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from knnd.values import Array
+from knnd_server.search.indexes import rounding
+from knnd_server.search.indexes.base import Candidates, Screen
+from knnd_server.search.indexes.gpu.slabs import Slab
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Queries in the index's frame, and what is asked for them."""
+
+    values: Tensor
+    squares: Array
+    metric: str
+    k: int
+    width: int
+    work_bytes: int
+    """What a search may allocate at once."""
+
+    @property
+    def kept(self) -> int:
+        """How many rows to return once they are ranked in float32: few, until a search widens."""
+        return (
+            self.width
+            if self.width > Screen.first_width(self.k)
+            else min(self.width, 2 * self.k + 8)
+        )
+
+
+def _product_error(device: torch.device, dimensions: int) -> float:
+    """A program that embeds knnd may have told torch to multiply float32 in fewer bits."""
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    narrowed = {"none": 0.0, "ieee": 0.0, "tf32": 2.0**-8}.get(
+        backend.matmul.fp32_precision, 2.0**-5
+    )
+    return rounding.float32_error(dimensions) + narrowed
+
+
+def search(slab: Slab, batch: Batch) -> Candidates:
+    queries, dimensions = batch.values, batch.values.shape[1]
+    width = batch.kept
+    step = max(batch.work_bytes // (8 * len(queries)), 1)
+    best = queries.new_empty((len(queries), 0))
+    rows = slab.rows.new_empty((len(queries), 0))
+    for first in range(0, len(slab), step):
+        tile = slab[first : first + step]
+        if batch.metric == "manhattan":
+            scores = torch.cdist(queries, tile.values, p=1).masked_fill_(
+                tile.squares.isinf(), torch.inf
+            )
+        else:
+            scores = torch.addmm(tile.squares, queries, tile.values.T, alpha=-2)
+        lowest, places = scores.topk(min(width, len(tile)), largest=False, sorted=False)
+        best, rows = torch.cat([best, lowest], 1), torch.cat([rows, tile.rows[places]], 1)
+        best, places = best.topk(min(width, best.shape[1]), largest=False)
+        rows = rows.gather(1, places)
+    scores, listed = best.cpu().numpy().astype(np.float64), rows.cpu().numpy()
+    squares = batch.squares[:, None]
+    if batch.metric == "manhattan":
+        bounds = rounding.direct_floors(scores, squares, dimensions, batch.metric)
+    else:
+        error = _product_error(queries.device, dimensions)
+        bounds = rounding.euclidean_floors(scores + squares, squares, error)
+    whole = scores.shape[1] < width  # the slab has no other rows
+    floors = np.full(len(scores), np.inf) if whole else bounds[:, -1]
+    return Candidates(
+        np.where(np.isinf(scores), np.int32(-1), listed), floors, bounds=rounding.down(bounds)
+    )

@@ -1,0 +1,74 @@
+"""Decides whether the Triton kernel may be used, by comparing it with float64 brute force."""
+
+import functools
+import logging
+
+import numpy as np
+import torch
+
+from knnd_server.search.indexes.gpu.plain import Batch
+from knnd_server.search.indexes.gpu.slabs import Slab, upload
+
+_log = logging.getLogger(__name__)
+_POINTS, _K, _WIDTH = 2048, 10, 320
+
+
+def _check(device: torch.device, dimensions: int, count: int) -> None:
+    from knnd_server.search.indexes.gpu import fused
+
+    both = (
+        np.random.default_rng(count)
+        .uniform(-1, 1, (_POINTS + count, dimensions))
+        .astype(np.float32)
+    )
+    wide = both.astype(np.float64)
+    squares = (wide**2).sum(axis=1)
+    arrays = (
+        np.arange(_POINTS, dtype=np.int32),
+        both[:_POINTS],
+        squares[:_POINTS].astype(np.float32),
+    )
+    slab = Slab(*(upload(array, device) for array in arrays))
+    batch = Batch(
+        upload(both[_POINTS:], device), squares[_POINTS:], "euclidean", _K, _WIDTH, 1 << 26
+    )
+
+    # At the median, many scores lie close to the threshold, so even a few lost bits would show.
+    scores = squares[:_POINTS] - 2 * wide[_POINTS:] @ wide[:_POINTS].T
+    thresholds = np.median(scores, axis=1).astype(np.float32)
+    owners, places, _ = fused.Launcher(slab, batch.values).collect(
+        upload(thresholds, device), _POINTS
+    )
+    passed = np.zeros(scores.shape, bool)
+    passed[owners.cpu().numpy(), places.cpu().numpy()] = True
+    doubt = fused.half_error(dimensions)[0] * (squares[_POINTS:, None] + squares[:_POINTS])
+    excess = scores - thresholds[:, None]
+    if ((passed != (excess <= 0)) & (np.abs(excess) > doubt)).any():
+        raise ArithmeticError("its scores are farther from float64's than its error bound allows")
+
+    found = fused.search(slab, batch)
+    proven = 0
+    for query, rows, bounds, floor in zip(
+        wide[_POINTS:], found.rows, found.bounds, found.floors, strict=True
+    ):
+        true = np.linalg.norm(wide[:_POINTS] - query, axis=1)
+        listed = rows >= 0
+        if (bounds[listed] > true[rows[listed]]).any() or np.delete(
+            true, rows[listed]
+        ).min() < floor:
+            raise ArithmeticError("its bounds disagree with float64 brute force")
+        proven += floor > np.sort(true)[_K - 1]
+    if proven < count // 2:
+        raise ArithmeticError("it finds too few of the neighbours that float64 brute force finds")
+
+
+@functools.cache
+def kernel_works(device: torch.device, dimensions: int) -> bool:
+    """Tried once for each device and width of row, since each is compiled apart."""
+    try:
+        for count in (8, 40):  # both sizes of query block
+            _check(device, dimensions, count)
+    except Exception as error:
+        _log.warning("the Triton kernel is not used on %s, and plain PyTorch is: %r", device, error)
+        return False
+    return True

@@ -1,0 +1,41 @@
+"""The `scan` index under the manhattan metric."""
+
+import math
+
+import numpy as np
+
+from knnd.values import Array
+from knnd_server.memory import aligned
+from knnd_server.search.indexes.base import Candidates, Recipe, Screen, State
+from knnd_server.search.kernels.grid import TILE, Grid, scan_grid, snap
+from knnd_server.search.points import Points
+from knnd_server.search.threads import POOL
+
+
+class GridIndex(Screen):
+    block = 256
+
+    def __init__(self, points: Points, recipe: Recipe, saved: State | None) -> None:
+        sample = points.sample(2 * points.block).coordinates()
+        # The box leaves out each column's extremes, or a few outliers would coarsen the grid.
+        low, high = np.quantile(sample, [0.005, 0.995], axis=0, method="nearest")
+        span = float((high - low).max())
+        # A power of two, so that whole numbers land on the grid.
+        scale = 2.0 ** min(-math.frexp(span / 255 * (1 - 1e-15))[1], 1000)
+        low -= np.floor((255 - (high - low) * scale) / 2) / scale  # spare room goes to both sides
+        words, tiles = -(-points.dimensions // 8), -(-len(points) // TILE)
+        codes = aligned((tiles, words, TILE), np.uint64)
+        errors = np.full(tiles * TILE, -np.inf, np.float32)
+        outside = np.empty(len(points))
+
+        def encode(block: slice) -> None:
+            rows = np.arange(block.start, block.stop)
+            coded, errors[block], outside[block] = snap(points[block].values, low, scale, words)
+            codes[rows // TILE, :, rows % TILE] = coded
+
+        POOL.map_blocks(encode, len(points), points.block)
+        self.grid = Grid(low, scale, codes, errors, outside)
+
+    def candidates(self, queries: Points, k: int, width: int, allowed: Array) -> Candidates:
+        rows, bounds, floors = scan_grid(self.grid, queries.values, k, width, allowed)
+        return Candidates(rows, floors, 1 / self.grid.scale, bounds)

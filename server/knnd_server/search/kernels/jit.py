@@ -1,0 +1,50 @@
+"""How kernels are compiled and cached."""
+
+import contextlib
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+
+from knnd_server.search.kernels.forms import FORM
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+BUILD = f"{zlib.crc32(_SOURCES + FORM.name.encode()):08x}"
+"""Identifies these kernels, in this form."""
+
+# Sums may be reordered, so that they vectorise. Only for finite values in the screens.
+_RELAXED = {"reassoc", "contract", "nsz", "nnan"}
+
+
+def _compile(function: Function, **options: Any) -> Function:
+    # numba's cache notices edits to a kernel's own file only. It names its files after the
+    # function, so with BUILD in the name an edit to any kernel or intrinsic is noticed.
+    function.__qualname__ += f"_{BUILD}"
+    compiled = numba.njit(nogil=True, error_model="numpy", **options)(function)
+    with contextlib.suppress(RuntimeError):  # nowhere to write: compile in each process
+        compiled.enable_caching()
+    return cast(Function, compiled)
+
+
+def kernel(function: Function) -> Function:
+    """Compiles a function that Python calls, or that allocates."""
+    return _compile(function, no_cfunc_wrapper=True)
+
+
+def inner(function: Function, **options: Any) -> Function:
+    """Compiles a function that only kernels call. It cannot allocate, and counts no references."""
+    return _compile(function, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)
+
+
+def inlined(function: Function) -> Function:
+    """An `inner` function small enough, or hot enough, to be merged into its callers."""
+    return inner(function, forceinline=True)
+
+
+def relaxed(function: Function) -> Function:
+    """An `inner` function whose floating-point sums may be taken in any order."""
+    return inner(function, fastmath=_RELAXED)

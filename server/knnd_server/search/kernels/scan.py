@@ -1,0 +1,197 @@
+"""The euclidean scan: code the queries, visit cells nearest first, and shortlist the survivors."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
+
+from knnd.values import Array
+from knnd_server.search.kernels import codes, heaps, screen
+from knnd_server.search.kernels.codes import TILE, Tiles
+from knnd_server.search.kernels.jit import inlined, inner, kernel
+from knnd_server.search.kernels.placing import FAR, place
+from knnd_server.search.kernels.products import BLOCK, multiply
+from knnd_server.search.kernels.shortlists import Shortlists, close_lists, offer, open_lists
+
+_VISITORS = 128  # queries that go through a cell together, so that their codes stay in the cache
+_NEAR = 6  # cells visited in order of distance; after them the radius is close to final
+
+
+class Queries(NamedTuple):
+    """A batch of queries, ready for the screen."""
+
+    coded: tuple[Array, Array, Array]
+    to_cells: Array
+    """At most each squared distance to each cell's centre. Infinite once the cell is visited."""
+    rounding: Array
+
+
+@inner
+def _encode(tiles: Tiles, head: Array, square: float, queries: Queries, q: int) -> None:
+    query_codes, terms, openings = queries.coded
+    edges, own = tiles.edges, query_codes[q]
+    dropped = codes.dropped_square(tiles, head, square)
+    error, _ = codes.quantise(
+        head, edges, dropped, codes.QUERY_PEAK, codes.QUERY_LIMIT, own, terms[q, screen.STAGES :]
+    )
+    terms[q, screen.ERROR] = error
+    for stage in range(len(edges) - 1):
+        openings[q, stage] = codes.opening_sum(own[edges[stage] : edges[stage + 1]])
+    rounding = tiles.slack * square + codes.UNDERFLOW
+    queries.rounding[q] = rounding
+    to_cells = queries.to_cells[q]  # holds the products with the centres
+    for cell in range(len(tiles.radii)):
+        to_cells[cell] = square - rounding + tiles.centre_squares[cell] - 2.0 * to_cells[cell]
+    if square >= FAR * FAR:  # visit nothing, so that the search falls back to true distances
+        for cell in range(len(tiles.radii)):
+            to_cells[cell] = np.inf
+
+
+@kernel
+def _prepare(tiles: Tiles, rows: Array, lengths: Array, centre: Array, scale: float) -> Queries:
+    count, width, stages = len(rows), tiles.edges[-1], len(tiles.edges) - 1
+    queries = Queries(
+        (
+            np.empty((count, width), np.int8),
+            np.empty((count, screen.STAGES + 2 * stages), np.float32),
+            np.empty((count, stages), np.int32),
+        ),
+        np.empty((count, len(tiles.centres) * TILE), np.float32),
+        np.empty(count, np.float32),
+    )
+    placed = np.zeros((min(count, BLOCK), max(rows.shape[1], width)), np.float32)
+    heads = np.empty((len(placed), len(tiles.basis) * TILE), np.float32)
+    if len(tiles.basis) == 0:
+        heads = placed
+    for first in range(0, count, BLOCK):
+        last = min(first + BLOCK, count)
+        squares = place(rows[first:last], lengths[first:last], centre, scale, placed)
+        if len(tiles.basis):
+            multiply(placed[: last - first], tiles.basis, heads)
+        multiply(heads[: last - first], tiles.centres, queries.to_cells[first:last])
+        for q in range(first, last):
+            _encode(tiles, heads[q - first], squares[q - first], queries, q)
+    return queries
+
+
+@inlined
+def _set_radius(terms: Array, q: int, radius: float) -> None:
+    terms[q, screen.RADIUS] = radius
+    terms[q, screen.HALF_SQUARE] = np.float32(0.5) * radius * radius
+
+
+@inner
+def _visit(
+    tiles: Tiles,
+    cell: int,
+    visitors: Array,
+    queries: Queries,
+    allowed: Array,
+    lists: Shortlists,
+    survivors: tuple[Array, Array, Array],
+) -> None:
+    """Screens one cell for those of the listed queries whose radius reaches into it."""
+    terms, points = queries.coded[1], tiles.terms
+    count = 0
+    for q in visitors:
+        to_cell = queries.to_cells[q, cell]
+        visitors[count] = q
+        count += to_cell <= (lists.radii[q] + tiles.radii[cell]) ** 2
+    live, masks, partials = survivors
+    for first in range(0, count, _VISITORS):
+        group = visitors[first : min(first + _VISITORS, count)]
+        for q in group:
+            terms[q, screen.TO_CELL] = np.float32(0.5) * queries.to_cells[q, cell]
+            queries.to_cells[q, cell] = np.inf
+            _set_radius(terms, q, lists.radii[q])
+        for tile in range(tiles.starts[cell], tiles.starts[cell + 1]):
+            for at in range(screen.screen_tile(tiles, tile, queries.coded, group, survivors)):
+                q, mask = live[at], masks[at]
+                while mask:
+                    lane = trailing_zeros(mask)
+                    mask &= mask - 1
+                    slot = tile * TILE + lane
+                    if len(allowed) and not allowed[tiles.rows[slot]]:
+                        continue
+                    # The squared distance to the coded point is within `doubt` above `least`.
+                    error = points[codes.ERROR, slot]
+                    tails = terms[q, -1] * points[-1, slot]
+                    least = 2 * (partials[at, lane] - tails) + error * error
+                    doubt = 4 * (tails + terms[q, screen.ERROR] * points[codes.LENGTH, slot])
+                    doubt += 2 * (queries.rounding[q] + points[codes.ROUNDING, slot])
+                    lower = np.float32(math.sqrt(max(least, 0.0)) - error)
+                    upper = np.float32(math.sqrt(max(least + doubt, 0.0)) + error)
+                    offer(lists, q, tiles.rows[slot], lower, upper)
+                _set_radius(terms, q, lists.radii[q])
+
+
+@kernel
+def _nearest_cells(to_cells: Array, cells: int, count: int) -> Array:
+    nearest = np.empty((len(to_cells), count), np.int32)
+    keys = np.empty(count, np.float32)
+    for q in range(len(to_cells)):
+        size = 0
+        for cell in range(cells):
+            if size < count or to_cells[q, cell] < keys[0]:
+                size = heaps.keep_first(keys, nearest[q], size, to_cells[q, cell], np.int32(cell))
+        heaps.sort(keys, nearest[q], size)
+    return nearest
+
+
+@kernel
+def _group_by_cell(wanted: Array, cells: int) -> tuple[Array, Array]:
+    """From the cells that each query wants, the queries that want each cell, and their ranges."""
+    bounds = np.zeros(cells + 2, np.int64)
+    for q in range(len(wanted)):
+        for cell in wanted[q]:
+            bounds[cell + 2] += 1
+    for cell in range(cells):
+        bounds[cell + 2] += bounds[cell + 1]
+    visitors = np.empty(wanted.size, np.int32)
+    for q in range(len(wanted)):
+        for cell in wanted[q]:
+            visitors[bounds[cell + 1]] = q
+            bounds[cell + 1] += 1
+    return visitors, bounds
+
+
+@kernel
+def scan(
+    tiles: Tiles,
+    rows: Array,
+    lengths: Array,
+    centre: Array,
+    scale: float,
+    k: int,
+    width: int,
+    allowed: Array,
+) -> tuple[Array, Array, Array]:
+    """Up to `width` candidates a query, their lower bounds, and a floor under all the rest."""
+    count, cells = len(rows), len(tiles.radii)
+    queries = _prepare(tiles, rows, lengths, centre, scale)
+    lists = open_lists(count, k, width)
+    room = _VISITORS + screen.GROUP
+    survivors = (
+        np.empty(room, np.int32),
+        np.empty(room, np.int64),
+        np.zeros((room, TILE), np.float32),
+    )
+
+    near = min(_NEAR, cells)
+    nearest = _nearest_cells(queries.to_cells, cells, near)
+    for first, last in ((0, 1), (1, near)):
+        visitors, bounds = _group_by_cell(nearest[:, first:last], cells)
+        for cell in range(cells):
+            if bounds[cell] < bounds[cell + 1]:
+                wanting = visitors[bounds[cell] : bounds[cell + 1]]
+                _visit(tiles, cell, wanting, queries, allowed, lists, survivors)
+    everyone = np.empty(count, np.int32)
+    for cell in range(cells):
+        for q in range(count):
+            everyone[q] = q
+        _visit(tiles, cell, everyone, queries, allowed, lists, survivors)
+
+    floors = np.empty(count)
+    close_lists(lists, floors)
+    return lists.rows, lists.lowers, floors

@@ -1,0 +1,122 @@
+"""Points under a metric, and the frame in which indexes see them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from knnd.values import Array
+from knnd_server.search.kernels import distances, placing
+
+METRIC_CODES = {
+    "euclidean": distances.EUCLIDEAN,
+    "cosine": distances.COSINE,
+    "manhattan": distances.MANHATTAN,
+}
+NO_LENGTHS = np.empty(0)
+BLOCK_VALUES = 1 << 20
+"""How many values a pass over all the points handles at once, to keep its memory small."""
+
+
+def frozen(array: Array) -> Array:
+    """A read-only C-ordered view. numba would compile again for each other kind of array."""
+    flags = array.flags
+    if flags.c_contiguous and flags.aligned and not flags.writeable:
+        return array
+    view = np.require(array, requirements="CA").view()
+    view.flags.writeable = False
+    return view
+
+
+@dataclass(frozen=True)
+class Points:
+    """Rows of uint8, float32 or float64 values. Stored points and queries both take this form."""
+
+    values: Array
+    metric: str
+    lengths: Array
+    """Under cosine, what to divide each row by to reach unit length. Otherwise empty."""
+
+    @classmethod
+    def of(cls, values: Array, metric: str) -> "Points":
+        values = frozen(values)
+        return cls(values, metric, distances.lengths(values) if metric == "cosine" else NO_LENGTHS)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, rows: slice | Array) -> "Points":
+        return self.take(rows, None)
+
+    def take(self, rows: slice | Array, values: Array | None) -> "Points":
+        """Some rows. `values` are theirs, where the caller has them already."""
+        lengths = self.lengths[rows] if len(self.lengths) else NO_LENGTHS
+        return Points(frozen(self.values[rows] if values is None else values), self.metric, lengths)
+
+    @staticmethod
+    def join(parts: Sequence["Points"], values: Array | None = None) -> "Points":
+        """End to end. `values` are those of the whole, where the caller has them already."""
+        if len(parts) == 1:
+            return parts[0]
+        values = np.concatenate([part.values for part in parts]) if values is None else values
+        return Points(frozen(values), parts[0].metric, np.concatenate([p.lengths for p in parts]))
+
+    @property
+    def dimensions(self) -> int:
+        return int(self.values.shape[1])
+
+    @property
+    def block(self) -> int:
+        """Rows in one block of a pass."""
+        return max(BLOCK_VALUES // self.dimensions, 1)
+
+    def as_queries(self) -> "Points":
+        """Queries are never bytes, which spares compiling every kernel for that type too."""
+        if self.values.dtype != np.uint8:
+            return self
+        return self.take(slice(None), self.values.astype(np.float32))
+
+    def blocks(self) -> Iterator["Points"]:
+        return (self[first : first + self.block] for first in range(0, len(self), self.block))
+
+    def coordinates(self) -> Array:
+        """float64 rows as indexes see them. Cosine is euclidean between unit vectors."""
+        if len(self.lengths):
+            return np.asarray(self.values / self.lengths[:, None])
+        return self.values.astype(np.float64, copy=False)
+
+    def sample(self, count: int, seed: int = 0) -> "Points":
+        if count >= len(self):
+            return self
+        return self[np.sort(np.random.default_rng(seed).choice(len(self), count, replace=False))]
+
+    @cached_property
+    def frame(self) -> "Frame":
+        """A frame that puts these points around the origin, with no coordinate past 1."""
+        sample = self.sample(min(2048, 2 * self.block)).coordinates()
+        # The mean makes bounds tightest, but a wild row would drag it away from all the others.
+        spread = np.abs(sample - np.median(sample, axis=0)).max(axis=1)
+        centre = sample[spread <= 16 * np.median(spread)].mean(axis=0)
+        if len(self.lengths):
+            extent = 2.0
+        else:
+            low, high = self.values.min(axis=0), self.values.max(axis=0)
+            extent = float(max((high - centre).max(), (centre - low).max()))
+        return Frame(centre, 2.0 ** min(-math.frexp(extent)[1], 1000))
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Centring keeps error bounds tight. Scaling keeps squares in range, and rounds nothing."""
+
+    centre: Array
+    scale: float
+
+    def place(
+        self, points: Points, dtype: type = np.float32, width: int = 0
+    ) -> tuple[Array, Array]:
+        """Coordinates in this frame, zero-padded to `width`, and their squared lengths."""
+        out: Array = np.zeros((len(points), max(width, points.dimensions)), dtype)
+        return out, placing.place(points.values, points.lengths, self.centre, self.scale, out)

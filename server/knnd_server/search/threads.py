@@ -1,0 +1,80 @@
+"""The one thread pool on which kernels run."""
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+
+class _Role(threading.local):
+    background = False
+
+
+_this_thread = _Role()
+
+
+def work_in_background() -> None:
+    """Keeps the calling thread's work to itself from now on, leaving the pool to queries."""
+    _this_thread.background = True
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+class Pool:
+    """Runs blocks of rows side by side. The calling thread works too, so calls may nest."""
+
+    def __init__(self, size: int) -> None:
+        self.resize(size)
+
+    def resize(self, size: int) -> None:
+        self.size = size
+        self._helpers = ThreadPoolExecutor(max(size - 1, 1), thread_name_prefix="knnd-kernel")
+
+    def map_blocks(
+        self,
+        work: Callable[[slice], Result],
+        count: int,
+        most: int,
+        least: int = 1,
+        alone: bool = False,
+    ) -> list[Result]:
+        """Results for even blocks of at most `most` rows, in order.
+
+        Unless `alone`, rows are spread over all threads, where that leaves each at least `least` of them.
+        """
+        sharers = 1 if alone or _this_thread.background else max(min(self.size, count // least), 1)
+        parts = -(-count // (most * sharers)) * sharers
+        if parts <= 1:
+            return [work(slice(0, count))]
+        parts = min(parts, count)
+        results: dict[int, Result] = {}
+        waiting = iter(range(parts))  # taking from it is atomic
+
+        def drain() -> None:
+            try:
+                for part in waiting:
+                    results[part] = work(slice(count * part // parts, count * (part + 1) // parts))
+            finally:
+                for _ in waiting:  # after a failure, leave the others nothing to start
+                    pass
+
+        helping = [self._helpers.submit(drain) for _ in range(sharers - 1)]
+        try:
+            drain()
+        finally:
+            started = [helper for helper in helping if not helper.cancel()]
+        for helper in started:
+            helper.result()
+        return [results[part] for part in range(parts)]
+
+
+POOL = Pool(_usable_cores())
+if hasattr(os, "register_at_fork"):  # a forked child has the pool but none of its threads
+    os.register_at_fork(after_in_child=lambda: POOL.resize(POOL.size))

@@ -1,0 +1,1 @@
+"""Files on disk. docs/storage.md describes the format."""

@@ -1,0 +1,65 @@
+"""The one file that says what a model consists of. It is replaced by an atomic rename."""
+
+import json
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from knnd.durable import replacing
+from knnd.errors import Damaged
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Counters:
+    revision: int = 0
+    """How many commits there have been since the fit."""
+    next_id: int = 0
+    next_sequence: int = 0
+    count: int = 0
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    folder: str
+    """Each fit has a folder of its own, beside the manifest."""
+    request_id: str
+    schema: dict[str, Any]
+    summary: dict[str, Any]
+    """What a listing shows, so that it need not read the segments."""
+    counters: Counters
+    segments: list[str]
+    deleted: str | None
+    """The file that lists the sequence numbers of the segments' deleted rows."""
+
+    def to_bytes(self) -> bytes:
+        model = vars(self) | {"counters": vars(self.counters)}
+        return json.dumps({"format": FORMAT, "checksum": _checksum(model), "model": model}).encode()
+
+
+def _checksum(model: Any) -> int:
+    return zlib.crc32(json.dumps(model).encode())
+
+
+def write_manifest(path: Path, manifest: Manifest) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(manifest.to_bytes())
+
+
+def read_manifest(path: Path) -> Manifest:
+    try:
+        record = json.loads(path.read_bytes())
+        if record["format"] > FORMAT:
+            raise Damaged(
+                f"{path.name} is in format {record['format']}, and this release of knnd reads up "
+                f"to format {FORMAT}; upgrade knnd to open it"
+            )
+        model = record["model"]
+        if _checksum(model) != record["checksum"]:
+            raise Damaged(f"{path.name} does not match its checksum")
+        return Manifest(**model | {"counters": Counters(**model["counters"])})
+    except (ValueError, KeyError, TypeError) as error:
+        raise Damaged(f"{path.name} is not a valid manifest") from error

@@ -1,0 +1,59 @@
+"""What every exact index must do, whatever it is and wherever it runs."""
+
+import numpy as np
+
+import awkward
+import oracle
+from knnd_server.search.engine import EVERY_ROW, search
+from knnd_server.search.points import Points, frozen
+
+
+def check_bounds(index, queries, true, k, allowed):
+    """The index's own claims hold. Widening would hide a claim that is only nearly true."""
+    if queries.metric == "cosine":
+        true = np.sqrt(2 * true)
+    passing = true.shape[1] if allowed is None else int(allowed.sum())
+    width = min(index.width(k, passing / true.shape[1]), passing - 1)
+    if width <= k:
+        return
+    found = index.candidates(queries, k, width, EVERY_ROW if allowed is None else frozen(allowed))
+    assert found.rows.shape[1] <= width
+    slack = 1 + 1e-10
+    for q, distances in enumerate(true):
+        rows = found.rows[q]
+        rows = rows[: np.argmax(np.append(rows, -1) < 0)]
+        left_out = np.ones(len(distances), bool) if allowed is None else allowed.copy()
+        left_out[rows] = False
+        assert (
+            distances[left_out] * slack + 1e-15 * (queries.metric == "cosine")
+            >= found.floors[q] * found.unit
+        ).all(), "a floor is too high"
+        if len(found.bounds):
+            bounds = found.bounds[q, : len(rows)].astype(np.float64) * found.unit
+            assert (
+                bounds <= distances[rows] * slack + 1e-15 * (queries.metric == "cosine")
+            ).all(), "a lower bound is too high"
+            assert (np.diff(bounds) >= 0).all()
+
+
+def check_points(build, metric, points, queries, k, allowed=None):
+    stored, asked = Points.of(points, metric), Points.of(queries, metric)
+    index, true = build(stored), oracle.distances(points, queries, metric)
+    check_bounds(index, asked, true, k, allowed)
+    found = search(stored, index, asked, k, allowed)
+    # Unit vectors are rounded, so a cosine distance d is known to about 1e-16 sqrt(d).
+    noise = (
+        4e-16 * float(np.sqrt(found.distances.max(initial=0))) + 1e-30 if metric == "cosine" else 0
+    )
+    oracle.assert_neighbors(found.rows, found.distances, true, k, allowed, noise)
+    alone = search(stored, index, asked[:1], k, allowed)
+    assert np.array_equal(alone.rows, found.rows[:1]), "the batch changed the answer"
+    assert np.array_equal(alone.distances, found.distances[:1])
+
+
+def check_shape(build, metric, shape, examples, largest=3000):
+    for seed in range(examples * awkward.EFFORT):
+        try:
+            check_points(build, metric, *awkward.example(shape, seed + 1000 * len(metric), largest))
+        except AssertionError as failure:
+            raise AssertionError(f"{shape}, {metric}, seed {seed}: {failure}") from failure

@@ -1,0 +1,30 @@
+"""Runs the contract on one form of the kernel, which is fixed for the life of a process."""
+
+import dataclasses
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from knnd_server.search.kernels import forms
+
+if sys.argv[1] == "avx512-layout":
+    # The AVX-512 form's tiles, groups and codes, with its two instructions spelled out portably.
+    vnni, *_, portable = forms.FORMS
+    forms.FORM = dataclasses.replace(
+        vnni, name="avx512-layout", dot=portable.dot, differences=portable.differences
+    )
+assert sys.argv[1] == forms.FORM.name
+
+import awkward
+import contract
+from knnd_server.search import indexes
+from knnd_server.search.indexes.base import Recipe
+
+for shape in awkward.SHAPES:
+    for metric in ("euclidean", "manhattan"):
+        for seed in range(3 * awkward.EFFORT):
+            points, *rest = awkward.example(shape, seed)
+            build = lambda stored: indexes.build(Recipe("scan"), stored)  # noqa: E731
+            contract.check_points(build, metric, points.astype(float), *rest)
+print("checked", forms.FORM.name)

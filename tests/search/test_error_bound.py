@@ -1,0 +1,78 @@
+"""Each term of the scan's bound is needed: with one taken out, the contract fails."""
+
+import numpy as np
+import pytest
+
+import contract
+from knnd_server.search.indexes import grid, rounding, scan
+from knnd_server.search.indexes.base import Recipe
+from knnd_server.search.indexes.faiss_flat import FlatIndex
+from knnd_server.search.kernels import codes
+
+
+def near_copies(offset, dimensions=96):
+    """Queries beside stored points, with fast-decaying directions and a little in every other."""
+    random = np.random.default_rng(0)
+    points = random.normal(size=(3000, dimensions)) * np.where(np.arange(dimensions) < 20, 1, 0.04)
+    points += offset * random.choice([-1, 1], (3000, 1))
+    return points, points[:200] + random.normal(size=(200, dimensions)) * 1e-3
+
+
+def check(build, points, queries, metric="euclidean"):
+    contract.check_points(build, metric, points, queries, 3)
+
+
+def scan_without(*terms):
+    def build(points):
+        index = scan.ScanIndex(points, Recipe("scan"), None)
+        for term in terms:
+            index.tiles.terms[term] = 0
+        return index
+
+    return build
+
+
+def on_the_code_grid():
+    """Points that code without error, so that only float32's rounding is left to bound."""
+    random = np.random.default_rng(0)
+    points = np.repeat(random.choice([-1.0, 1.0], (16, 8)) * 1.2345, 200, axis=0)
+    points = np.vstack([points, -points])
+    return points, points[::200] * 1.0
+
+
+def test_the_whole_bound_holds():
+    for shape in ((0, 2), (30, 4), (0, 96)):
+        check(scan_without(), *near_copies(*shape))
+    check(scan_without(), *on_the_code_grid())
+
+
+@pytest.mark.parametrize(
+    ("term", "shape"),
+    [(codes.ERROR, (0, 2)), (codes.LENGTH, (30, 4)), (slice(codes.STAGES + 1, None, 2), (0, 96))],
+    ids=["the point's coding error", "the query's coding error", "the tails"],
+)
+def test_each_term_is_needed(term, shape):
+    with pytest.raises(AssertionError):
+        check(scan_without(term), *near_copies(*shape))
+
+
+def test_the_rounding_allowance_is_needed(monkeypatch):
+    monkeypatch.setattr(scan, "_slack", lambda *_, **__: 0.0)
+    with pytest.raises(AssertionError):
+        check(scan_without(), *on_the_code_grid())
+
+
+def test_the_grid_error_is_needed():
+    def build(points):
+        index = grid.GridIndex(points, Recipe("scan"), None)
+        index.grid.errors[: len(points)] = 0
+        return index
+
+    with pytest.raises(AssertionError):
+        check(build, *near_copies(0, 2), "manhattan")
+
+
+def test_the_float32_error_is_needed(monkeypatch):
+    monkeypatch.setattr(rounding, "float32_error", lambda dimensions: 0.0)
+    with pytest.raises(AssertionError):
+        check(lambda points: FlatIndex(points, Recipe("faiss-flat"), None), *near_copies(1e5))
