@@ -5,12 +5,17 @@ import numpy as np
 import awkward
 import oracle
 from knnd_server.search.engine import EVERY_ROW, search
+from knnd_server.search.metrics import Metric
 from knnd_server.search.points import Points, frozen
+
+
+def points_of(values, metric):
+    return Points.of(values, Metric.named(metric))
 
 
 def check_bounds(index, queries, true, k, allowed):
     """The index's own claims hold. Widening would hide a claim that is only nearly true."""
-    if queries.metric == "cosine":
+    if queries.metric.name == "cosine":
         true = np.sqrt(2 * true)
     passing = true.shape[1] if allowed is None else int(allowed.sum())
     width = min(index.width(k, passing / true.shape[1]), passing - 1)
@@ -25,19 +30,19 @@ def check_bounds(index, queries, true, k, allowed):
         left_out = np.ones(len(distances), bool) if allowed is None else allowed.copy()
         left_out[rows] = False
         assert (
-            distances[left_out] * slack + 1e-15 * (queries.metric == "cosine")
+            distances[left_out] * slack + 1e-15 * (queries.metric.name == "cosine")
             >= found.floors[q] * found.unit
         ).all(), "a floor is too high"
         if len(found.bounds):
             bounds = found.bounds[q, : len(rows)].astype(np.float64) * found.unit
             assert (
-                bounds <= distances[rows] * slack + 1e-15 * (queries.metric == "cosine")
+                bounds <= distances[rows] * slack + 1e-15 * (queries.metric.name == "cosine")
             ).all(), "a lower bound is too high"
             assert (np.diff(bounds) >= 0).all()
 
 
 def check_points(build, metric, points, queries, k, allowed=None):
-    stored, asked = Points.of(points, metric), Points.of(queries, metric)
+    stored, asked = points_of(points, metric), points_of(queries, metric)
     index, true = build(stored), oracle.distances(points, queries, metric)
     check_bounds(index, asked, true, k, allowed)
     found = search(stored, index, asked, k, allowed)

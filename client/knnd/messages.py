@@ -19,6 +19,7 @@ class ColumnInfo:
     name: str = ""
     kind: str = ""
     note: str = ""
+    weight: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class ModelInfo:
     tags: tuple[str, ...] = ()
     revision: str = ""
     damage: str = ""
+    measured_recall: float | None = None
+    recall_samples: int = 0
 
     def __getattr__(self, name: str) -> Any:
         if name not in OPTIONS:
@@ -100,6 +103,7 @@ class QueryRequest:
     weights: str | None = None
     where: tuple[Condition, ...] = ()
     classes_key: str = ""
+    recall: float | None = None
 
 
 @dataclass(frozen=True)

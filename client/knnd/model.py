@@ -32,7 +32,7 @@ class BaseModel:
     `X` and `Q` are arrays, tables with named columns or lists of strings, one point to a row.
     Queries take these options:
 
-    k, weights
+    k, weights, recall
         Override the model's settings for this call.
     where
         Only points whose tags pass can be neighbours. A tag takes a value, a list of values, or a
@@ -62,8 +62,8 @@ class BaseModel:
         pick: Callable[[QueryResponse], Result],
     ) -> Call[Result]:
         where = inputs.as_conditions(options.pop("where", None))
-        for name in options.keys() - {"k", "weights"}:
-            raise InvalidInput(f"a query takes k, weights and where, not {name!r}")
+        for name in options.keys() - {"k", "weights", "recall"}:
+            raise InvalidInput(f"a query takes k, weights, recall and where, not {name!r}")
         points, (key, classes) = inputs.as_features(Q), self._classes
         request = m.QueryRequest(
             self.name, points, outputs, where=where, classes_key=key, **checked(options)

@@ -3,13 +3,14 @@
 import dataclasses
 import numbers
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from knnd.errors import InvalidInput, show
 
 MAX_K = 100_000
+APPROXIMATE_ONLY = ("faiss-lsh", "faiss-hnsw", "faiss-ivf")
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Option:
 
     def check(self, name: str, value: Any) -> Any:
         """The value as a plain Python one, or a refusal."""
+        if self.kind is tuple and isinstance(value, Iterable):
+            value = (value,) if isinstance(value, str) else tuple(map(str, value))
         wider = {int: numbers.Integral, float: numbers.Real}.get(self.kind, self.kind)
         typed = isinstance(value, wider) and isinstance(value, bool) == (self.kind is bool)
         if not (typed and self.accepts(value)):
@@ -28,7 +31,7 @@ class Option:
         return self.kind(value)
 
 
-def _option(default: Any, help: str, expected: str, accepts: Callable[[Any], object]) -> Any:
+def _option(default: Any, help: str, expected: str, accepts: Callable[[Any], object] = lambda _: True) -> Any:
     option = Option(type(default), help, expected, accepts)
     return dataclasses.field(default=default, metadata={"option": option})
 
@@ -37,24 +40,36 @@ def _choice(help: str, *choices: str) -> Any:
     return _option(choices[0], help, "one of " + ", ".join(choices), choices.__contains__)
 
 
+def _count(default: int, help: str, most: int) -> Any:
+    return _option(default, help, f"a whole number from 1 to {most}", lambda n: 1 <= n <= most)
+
+
+def _columns(help: str) -> Any:
+    return _option((), help, "column names")
+
+
 @dataclass(frozen=True)
 class Settings:
     """The options of `Client.fit`, with their defaults."""
 
-    k: int = _option(
-        5,
-        "How many neighbours to use",
-        f"a whole number from 1 to {MAX_K}",
-        lambda k: 1 <= k <= MAX_K,
-    )
+    k: int = _count(5, "How many neighbours to use", MAX_K)
     weights: str = _choice("How neighbours count", "uniform", "distance", "adaptive")
-    metric: str = _choice("How distance is measured", "euclidean", "cosine", "manhattan")
+    metric: str = _choice(
+        "How distance is measured (text defaults to cosine)",
+        *("euclidean", "cosine", "manhattan", "chebyshev", "minkowski", "hamming", "haversine"),
+    )
+    p: float = _option(2.0, "The power of the minkowski metric", "at least 1", lambda p: p >= 1)
     scale: str = _choice(
         "How columns are scaled (named ones default to standard)",
         *("none", "standard", "minmax", "robust"),
     )
+    text: str = _choice("How words are counted", "tfidf", "counts", "binary")
+    class_weights: str = _choice("Whether rare classes count for more", "none", "balanced")
     index: str = _choice(
-        "What proposes candidates", "auto", "scan", "kdtree", "faiss-flat", "torch"
+        "What proposes candidates", "auto", "scan", "kdtree", "faiss-flat", "torch", *APPROXIMATE_ONLY
+    )
+    recall: float = _option(
+        1.0, "The share of true neighbours to find; 1 is exact", "above 0 and at most 1", lambda r: 0 < r <= 1
     )
     device: str = _option(
         "auto",
@@ -62,6 +77,28 @@ class Settings:
         "auto, cpu, cuda or cuda:N",
         re.compile(r"auto|cpu|cuda(:[0-9]{1,3})?").fullmatch,
     )
+    tune: bool = _option(False, "Choose k, weights, metric and column weights", "true or false")
+    shards: int = _count(1, "How many parts to spread over a Dask cluster", 4096)
+
+    ignore: tuple[str, ...] = _columns("Columns to leave out")
+    categorical: tuple[str, ...] = _columns("Columns to treat as categories")
+    numeric: tuple[str, ...] = _columns("Columns to treat as numbers")
+    date_format: str = _option("", "How dates are written, as in %d/%m/%Y", "a strptime format")
+
+    # For experts. 0 leaves the choice to knnd.
+    nbits: int = _count(0, "faiss-lsh: bits for each point", 16_384)
+    hnsw_m: int = _count(0, "faiss-hnsw: links for each point", 512)
+    nlist: int = _count(0, "faiss-ivf: cells", 1 << 20)
+    nprobe: int = _count(0, "faiss-ivf: cells to search, in place of a recall", 1 << 20)
+    ef_search: int = _count(0, "faiss-hnsw: search breadth, in place of a recall", MAX_K)
+    candidates: int = _count(0, "faiss-lsh, -hnsw and -ivf: rows to refine, in place of a recall", MAX_K)
+
+    @classmethod
+    def of(cls, named: Mapping[str, Any]) -> "Settings":
+        """From checked options, with the defaults that depend on other options."""
+        if "p" in named and named.get("metric") != "minkowski":
+            raise InvalidInput("p is the power of the minkowski metric; set metric to minkowski too")
+        return cls(**{"recall": 0.95 if named.get("index") in APPROXIMATE_ONLY else 1.0} | dict(named))
 
 
 OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in dataclasses.fields(Settings)}

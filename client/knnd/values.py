@@ -16,6 +16,8 @@ Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Column: TypeAlias = Array
 Table: TypeAlias = dict[str, Column]
 TIME = np.dtype("datetime64[us]")
+GAP_WORDS = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-"])
+"""What people write, in any letter case, where a number or a date is missing."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from knnd.settings import Settings
 from knnd_server.search import indexes
 from knnd_server.search.engine import search
 from knnd_server.search.indexes.base import Recipe
-from knnd_server.search.points import Points
+from contract import points_of
 from knnd_server.search.threads import POOL
 
 EXACT = ["scan", "kdtree", "faiss-flat", "torch"]
@@ -34,7 +34,7 @@ def test_faiss_flat_is_exact_on_its_lossy_batch_formula():
 @pytest.mark.parametrize("name", EXACT)
 def test_threads_change_nothing(name):
     both = awkward.lattice(np.random.default_rng(1), 9000, 24)
-    points, queries = Points.of(both[:8000], "euclidean"), Points.of(both[8000:], "euclidean")
+    points, queries = points_of(both[:8000], "euclidean"), points_of(both[8000:], "euclidean")
     index, usual, answers = builder(name)(points), POOL.size, []
     try:
         for size in (1, 5):
@@ -48,7 +48,7 @@ def test_threads_change_nothing(name):
 
 @pytest.mark.parametrize("name", EXACT)
 def test_a_sea_of_equal_distances_takes_few_passes(name):
-    points = Points.of(np.repeat(np.eye(6), 10_000, axis=0), "euclidean")
+    points = points_of(np.repeat(np.eye(6), 10_000, axis=0), "euclidean")
     index, widths = builder(name)(points), []
     ask = index.candidates
     index.candidates = lambda *arguments: widths.append(arguments[2]) or ask(*arguments)
@@ -59,7 +59,7 @@ def test_a_sea_of_equal_distances_takes_few_passes(name):
 @pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
 def test_the_scan_screens_out_nearly_everything(metric):
     both = awkward.decaying(np.random.default_rng(2), 20_050, 96).astype(np.float32)
-    points, queries = Points.of(both[:20_000], metric), Points.of(both[20_000:], metric)
+    points, queries = points_of(both[:20_000], metric), points_of(both[20_000:], metric)
     found = builder("scan")(points).candidates(queries, 10, 320, contract.EVERY_ROW)
     assert np.argmax(found.rows < 0, axis=1).mean() < 100
     kth = np.sort(oracle.distances(points.values, queries.values, metric))[:, 9]
@@ -68,7 +68,7 @@ def test_the_scan_screens_out_nearly_everything(metric):
 
 @pytest.mark.parametrize(("dimensions", "chosen"), [(2, "kdtree"), (64, "scan")])
 def test_auto_follows_the_dimensions(dimensions, chosen):
-    points = Points.of(np.ones((1000, dimensions)), "euclidean")
+    points = points_of(np.ones((1000, dimensions)), "euclidean")
     assert indexes.choose(Settings(), points) == Recipe(chosen, "cpu")
 
 

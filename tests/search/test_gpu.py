@@ -21,7 +21,7 @@ from knnd_server.search.indexes import devices
 from knnd_server.search.indexes.base import Recipe
 from knnd_server.search.indexes.gpu import plain, trust
 from knnd_server.search.indexes.gpu.index import Device, TorchIndex
-from knnd_server.search.points import Points
+from contract import points_of
 
 REAL = torch.cuda.is_available()
 WHERE = torch.device("cuda", 0) if REAL else torch.device("cpu")
@@ -73,7 +73,7 @@ def test_the_kernel_meets_the_contract(metric, shape, calls, unchecked, caplog):
 
 
 def test_the_kernel_settles_ordinary_queries_at_once(calls, unchecked):
-    points, queries = (Points.of(rows, "euclidean") for rows in data(count=6000))
+    points, queries = (points_of(rows, "euclidean") for rows in data(count=6000))
     found = on(FUSED)(points).candidates(queries, 10, 320, EVERY_ROW)
     assert (found.floors > found.bounds[:, 9] * 1.001).all() and not calls["plain"]
 
@@ -200,15 +200,15 @@ class TestChoosingADevice:
 
     def test_auto_takes_a_gpu_for_large_models_only(self, monkeypatch):
         monkeypatch.setattr(devices, "gpus", lambda: (2, ""))
-        large = Points.of(np.zeros((1 << 18, 64), np.uint8), "euclidean")
+        large = points_of(np.zeros((1 << 18, 64), np.uint8), "euclidean")
         assert indexes.choose(Settings(), large) == Recipe("torch", "cuda")
         assert indexes.choose(Settings(), large[:1000]) == Recipe("scan", "cpu")
         assert indexes.choose(Settings(device="cpu"), large) == Recipe("scan", "cpu")
         assert indexes.choose(Settings(device="cuda:1"), large[:1000]) == Recipe("torch", "cuda:1")
         with pytest.raises(knnd.InvalidInput, match="0 to 1"):
-            indexes.check(Settings(device="cuda:2"))
+            indexes.check(Settings(device="cuda:2"), large)
 
     def test_a_gpu_model_is_still_served_where_there_is_none(self, monkeypatch):
         monkeypatch.setattr(devices, "gpus", lambda: (0, "none"))
-        points = Points.of(np.zeros((1000, 64)), "euclidean")
+        points = points_of(np.zeros((1000, 64)), "euclidean")
         assert indexes.choose(Settings(device="cuda"), points) == Recipe("scan", "cpu")

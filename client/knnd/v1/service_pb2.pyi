@@ -19,33 +19,67 @@ OUTPUT_PROBABILITIES: Output
 OUTPUT_NEIGHBORS: Output
 
 class Settings(_message.Message):
-    __slots__ = ("k", "weights", "metric", "scale", "index", "device")
+    __slots__ = ("k", "weights", "metric", "scale", "index", "device", "p", "text", "recall", "tune", "class_weights", "shards", "ignore", "categorical", "numeric", "date_format", "nbits", "hnsw_m", "nlist", "nprobe", "ef_search", "candidates")
     K_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     METRIC_FIELD_NUMBER: _ClassVar[int]
     SCALE_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
+    P_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    RECALL_FIELD_NUMBER: _ClassVar[int]
+    TUNE_FIELD_NUMBER: _ClassVar[int]
+    CLASS_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    IGNORE_FIELD_NUMBER: _ClassVar[int]
+    CATEGORICAL_FIELD_NUMBER: _ClassVar[int]
+    NUMERIC_FIELD_NUMBER: _ClassVar[int]
+    DATE_FORMAT_FIELD_NUMBER: _ClassVar[int]
+    NBITS_FIELD_NUMBER: _ClassVar[int]
+    HNSW_M_FIELD_NUMBER: _ClassVar[int]
+    NLIST_FIELD_NUMBER: _ClassVar[int]
+    NPROBE_FIELD_NUMBER: _ClassVar[int]
+    EF_SEARCH_FIELD_NUMBER: _ClassVar[int]
+    CANDIDATES_FIELD_NUMBER: _ClassVar[int]
     k: int
     weights: str
     metric: str
     scale: str
     index: str
     device: str
-    def __init__(self, k: _Optional[int] = ..., weights: _Optional[str] = ..., metric: _Optional[str] = ..., scale: _Optional[str] = ..., index: _Optional[str] = ..., device: _Optional[str] = ...) -> None: ...
+    p: float
+    text: str
+    recall: float
+    tune: bool
+    class_weights: str
+    shards: int
+    ignore: _containers.RepeatedScalarFieldContainer[str]
+    categorical: _containers.RepeatedScalarFieldContainer[str]
+    numeric: _containers.RepeatedScalarFieldContainer[str]
+    date_format: str
+    nbits: int
+    hnsw_m: int
+    nlist: int
+    nprobe: int
+    ef_search: int
+    candidates: int
+    def __init__(self, k: _Optional[int] = ..., weights: _Optional[str] = ..., metric: _Optional[str] = ..., scale: _Optional[str] = ..., index: _Optional[str] = ..., device: _Optional[str] = ..., p: _Optional[float] = ..., text: _Optional[str] = ..., recall: _Optional[float] = ..., tune: bool = ..., class_weights: _Optional[str] = ..., shards: _Optional[int] = ..., ignore: _Optional[_Iterable[str]] = ..., categorical: _Optional[_Iterable[str]] = ..., numeric: _Optional[_Iterable[str]] = ..., date_format: _Optional[str] = ..., nbits: _Optional[int] = ..., hnsw_m: _Optional[int] = ..., nlist: _Optional[int] = ..., nprobe: _Optional[int] = ..., ef_search: _Optional[int] = ..., candidates: _Optional[int] = ...) -> None: ...
 
 class ColumnInfo(_message.Message):
-    __slots__ = ("name", "kind", "note")
+    __slots__ = ("name", "kind", "note", "weight")
     NAME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     NOTE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
     name: str
     kind: str
     note: str
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., note: _Optional[str] = ...) -> None: ...
+    weight: float
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., note: _Optional[str] = ..., weight: _Optional[float] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("name", "task", "count", "dimensions", "settings", "index", "device", "classes", "columns", "tags", "revision", "damage")
+    __slots__ = ("name", "task", "count", "dimensions", "settings", "index", "device", "classes", "columns", "tags", "revision", "damage", "measured_recall", "recall_samples")
     NAME_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
@@ -58,6 +92,8 @@ class ModelInfo(_message.Message):
     TAGS_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     DAMAGE_FIELD_NUMBER: _ClassVar[int]
+    MEASURED_RECALL_FIELD_NUMBER: _ClassVar[int]
+    RECALL_SAMPLES_FIELD_NUMBER: _ClassVar[int]
     name: str
     task: str
     count: int
@@ -70,7 +106,9 @@ class ModelInfo(_message.Message):
     tags: _containers.RepeatedScalarFieldContainer[str]
     revision: str
     damage: str
-    def __init__(self, name: _Optional[str] = ..., task: _Optional[str] = ..., count: _Optional[int] = ..., dimensions: _Optional[int] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., index: _Optional[str] = ..., device: _Optional[str] = ..., classes: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., columns: _Optional[_Iterable[_Union[ColumnInfo, _Mapping]]] = ..., tags: _Optional[_Iterable[str]] = ..., revision: _Optional[str] = ..., damage: _Optional[str] = ...) -> None: ...
+    measured_recall: float
+    recall_samples: int
+    def __init__(self, name: _Optional[str] = ..., task: _Optional[str] = ..., count: _Optional[int] = ..., dimensions: _Optional[int] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., index: _Optional[str] = ..., device: _Optional[str] = ..., classes: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., columns: _Optional[_Iterable[_Union[ColumnInfo, _Mapping]]] = ..., tags: _Optional[_Iterable[str]] = ..., revision: _Optional[str] = ..., damage: _Optional[str] = ..., measured_recall: _Optional[float] = ..., recall_samples: _Optional[int] = ...) -> None: ...
 
 class CreateModelRequest(_message.Message):
     __slots__ = ("model", "rows", "total_rows", "request_id", "settings", "replace")
@@ -137,7 +175,7 @@ class Condition(_message.Message):
     def __init__(self, tag: _Optional[str] = ..., test: _Optional[str] = ..., values: _Optional[_Union[_data_pb2.Column, _Mapping]] = ...) -> None: ...
 
 class QueryRequest(_message.Message):
-    __slots__ = ("model", "points", "outputs", "k", "weights", "where", "classes_key")
+    __slots__ = ("model", "points", "outputs", "k", "weights", "where", "classes_key", "recall")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     POINTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -145,6 +183,7 @@ class QueryRequest(_message.Message):
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     WHERE_FIELD_NUMBER: _ClassVar[int]
     CLASSES_KEY_FIELD_NUMBER: _ClassVar[int]
+    RECALL_FIELD_NUMBER: _ClassVar[int]
     model: str
     points: _data_pb2.Points
     outputs: _containers.RepeatedScalarFieldContainer[Output]
@@ -152,7 +191,8 @@ class QueryRequest(_message.Message):
     weights: str
     where: _containers.RepeatedCompositeFieldContainer[Condition]
     classes_key: str
-    def __init__(self, model: _Optional[str] = ..., points: _Optional[_Union[_data_pb2.Points, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, str]]] = ..., k: _Optional[int] = ..., weights: _Optional[str] = ..., where: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ..., classes_key: _Optional[str] = ...) -> None: ...
+    recall: float
+    def __init__(self, model: _Optional[str] = ..., points: _Optional[_Union[_data_pb2.Points, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, str]]] = ..., k: _Optional[int] = ..., weights: _Optional[str] = ..., where: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ..., classes_key: _Optional[str] = ..., recall: _Optional[float] = ...) -> None: ...
 
 class Neighbors(_message.Message):
     __slots__ = ("ids", "distances", "labels", "targets")

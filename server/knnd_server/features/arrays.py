@@ -1,17 +1,20 @@
 """Models fitted on a matrix of numbers."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from knnd.errors import InvalidInput
 from knnd.settings import Settings
-from knnd.values import Array, Features
+from knnd.values import Array, Features, Sparse
 from knnd_server.features.base import Encoding, form_of
 from knnd_server.features.checks import check_finite, check_width, measured
 from knnd_server.features.scales import fit_scale
+from knnd_server.search.metrics import Metric
 from knnd_server.search.points import Points
+from knnd_server.search.sparse_points import owners
 
 
 def kernel_type(dtype: np.dtype[Any]) -> type:
@@ -22,6 +25,7 @@ def kernel_type(dtype: np.dtype[Any]) -> type:
 @dataclass(frozen=True)
 class ArrayEncoding(Encoding):
     metric: str
+    p: float
     width: int
     scales: list[tuple[float, float]]
     """Each column's shift and spread, or nothing where values are used as they are."""
@@ -29,12 +33,18 @@ class ArrayEncoding(Encoding):
     @classmethod
     def fit(cls, values: Array, settings: Settings) -> "ArrayEncoding":
         check_width(values.shape[1])
+        if settings.metric == "haversine" and values.shape[1] != 2:
+            raise InvalidInput(f"haversine needs two columns, latitude and longitude, not {values.shape[1]}")
         if settings.scale == "none":
-            return cls(settings.metric, values.shape[1], [])
+            return cls(settings.metric, settings.p, values.shape[1], [])
         check_finite(values, "the points")
         return cls(
             settings.metric, values.shape[1], [fit_scale(c, settings.scale) for c in values.T]
         )
+
+    @cached_property
+    def _metric(self) -> Metric:
+        return Metric.named(self.metric, self.p)
 
     @property
     def dimensions(self) -> int:
@@ -46,6 +56,10 @@ class ArrayEncoding(Encoding):
         ):  # the model has no names for these to clash with
             if all(column.dtype.kind in "biuf" for column in features.values()):
                 features = np.column_stack(list(features.values()))
+        if isinstance(features, Sparse) and features.width == self.width:
+            matrix = np.zeros((len(features), self.width), features.values.dtype)
+            matrix[owners(features), features.columns] = features.values
+            features = matrix
         if not isinstance(features, np.ndarray) or features.dtype == object:
             raise InvalidInput(f"this model takes an array of numbers, not {form_of(features)}")
         if features.shape == (0, 0):
@@ -61,4 +75,4 @@ class ArrayEncoding(Encoding):
             with np.errstate(over="ignore"):
                 selected = (selected - shifts) / spreads
             check_finite(selected, "the scaled points", first_row)
-        return measured(selected, self.metric, first_row)
+        return measured(selected, self._metric, first_row)

@@ -1,12 +1,13 @@
 """Refusals that every encoding shares. Rows and columns are counted from 0."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from knnd.errors import InvalidInput, show
 from knnd.values import Array
 from knnd_server.limits import MAX_DIMENSIONS, MAX_MAGNITUDE
+from knnd_server.search.metrics import Metric
 from knnd_server.search.points import Points
 
 
@@ -15,7 +16,13 @@ def check_width(width: int) -> None:
         raise InvalidInput(f"points need 1 to {MAX_DIMENSIONS} columns, not {width}")
 
 
-def check_finite(values: Array, what: str, first_row: int = 0, names: Sequence[str] = ()) -> None:
+def check_finite(
+    values: Array,
+    what: str,
+    first_row: int = 0,
+    names: Sequence[str] = (),
+    locate: Callable[[int], str] | None = None,
+) -> None:
     """Refuses NaN, infinity, and numbers so large that sums of them would overflow."""
     if values.dtype.kind != "f" or values.size == 0:
         return
@@ -24,19 +31,29 @@ def check_finite(values: Array, what: str, first_row: int = 0, names: Sequence[s
     row, *column = np.argwhere(~(np.abs(values) <= np.float64(MAX_MAGNITUDE)))[0]
     value = float(values[row, *column])
     found = "NaN" if value != value else "infinity" if np.isinf(value) else f"{value:g}"
-    place = "".join(f", column {show(names[at]) if names else at}" for at in column)
+    place = f"row {first_row + row}" + "".join(f", column {show(names[at]) if names else at}" for at in column)
     raise InvalidInput(
-        f"{what} hold {found} at row {first_row + row}{place}; "
+        f"{what} hold {found} at {locate(row) if locate else place}; "
         f"values must be finite and within ±{MAX_MAGNITUDE:g}"
     )
 
 
-def measured(values: Array, metric: str, first_row: int) -> Points:
+def refuse_zero_vector(lengths: Array, first_row: int) -> None:
+    if not lengths.all():
+        row = first_row + int(lengths.argmin())
+        raise InvalidInput(f"row {row} is a zero vector, which has no direction for the cosine metric")
+
+
+def measured(values: Array, metric: Metric, first_row: int) -> Points:
     """Finite values as points, if the metric can measure them."""
-    points = Points.of(values, metric)
-    if not points.lengths.all():
-        row = first_row + int(points.lengths.argmin())
+    if metric.name == "haversine" and len(off := np.argwhere(np.abs(values) > [90, 360])):
+        row, column = off[0]
+        what = ("latitude", "longitude")[column]
         raise InvalidInput(
-            f"row {row} is a zero vector, which has no direction for the cosine metric"
+            f"row {first_row + row} has a {what} of {values[row, column]:g}; haversine takes degrees, "
+            "latitude first"
         )
+    points = Points.of(values, metric)
+    if metric.name == "cosine":
+        refuse_zero_vector(points.lengths, first_row)
     return points

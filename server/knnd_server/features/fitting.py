@@ -3,35 +3,76 @@
 import dataclasses
 from typing import Any
 
-import numpy as np
-
 from knnd.errors import InvalidInput
 from knnd.settings import Settings
-from knnd.values import Features
+from knnd.values import Features, Sparse, Table, kind_of
 from knnd_server.features.arrays import ArrayEncoding
-from knnd_server.features.base import Encoding, form_of
+from knnd_server.features.base import Encoding
+from knnd_server.features.columns import DATE, IGNORED, Plan, classify
+from knnd_server.features.sparse import SparseEncoding
 from knnd_server.features.tables import TableEncoding
+from knnd_server.features.text import TextEncoding
 
-_KINDS: dict[str, Any] = {"array": ArrayEncoding, "table": TableEncoding}
+_KINDS: dict[str, Any] = {
+    "array": ArrayEncoding,
+    "sparse": SparseEncoding,
+    "table": TableEncoding,
+    "text": TextEncoding,
+}
+_UNSCALED = ("cosine", "hamming", "haversine")
+
+
+def _only_text(table: Table, plans: list[Plan], settings: Settings) -> str | None:
+    """The column to read as a bag of words, where the table has no other feature."""
+    used = [plan for plan in plans if plan.kind != IGNORED]
+    left = [plan for plan in plans if plan.note in ("free text", "id-like")]
+    found = used or [plan for plan in left if plan.note == "free text"] or left
+    if len(found) != 1 or settings.categorical or settings.numeric or settings.metric == "hamming":
+        return None
+    return found[0].name if kind_of(table[found[0].name]) == "text" and found[0].kind != DATE else None
+
+
+def _fit_table(table: Table, named: dict[str, Any]) -> tuple[Encoding, Settings]:
+    settings = Settings.of(named)
+    plans = classify(table, settings)
+    if (column := _only_text(table, plans, settings)) is not None:
+        settings = Settings.of({"metric": "cosine"} | named)
+        others = {plan.name: plan.note for plan in plans if plan.name != column}
+        return TextEncoding.fit(table[column], settings, column, others), settings
+    if plans and all(plan.kind == IGNORED for plan in plans):
+        reasons = "; ".join(f"{plan.name!r}: {plan.note}" for plan in plans[:8])
+        raise InvalidInput(f"no column is left to use ({reasons}); name some as numeric or categorical")
+    if settings.metric not in _UNSCALED:
+        settings = Settings.of({"scale": "standard"} | named)
+    return TableEncoding.fit(table, plans, settings), settings
 
 
 def fit_encoding(features: Features, named: dict[str, Any]) -> tuple[Encoding, Settings]:
     """The encoding, and the settings with the defaults that depend on the data filled in."""
-    settings = Settings(**named)
+    if named.get("metric") == "haversine" and named.get("scale", "none") != "none":
+        raise InvalidInput("latitudes and longitudes cannot be scaled; leave scale at none")
     if isinstance(features, dict):
-        if "scale" not in named and settings.metric != "cosine":
-            settings = dataclasses.replace(settings, scale="standard")
-        return TableEncoding.fit(features, settings), settings
-    if not isinstance(features, np.ndarray) or features.dtype == object:
-        raise InvalidInput(f"points must be an array or named columns, not {form_of(features)}")
-    return ArrayEncoding.fit(features, settings), settings
+        return _fit_table(features, named)
+    for option in ("ignore", "categorical", "numeric"):
+        if named.get(option):
+            raise InvalidInput(f"{option} names columns, and these points have no named columns")
+    if isinstance(features, Sparse):
+        return SparseEncoding.fit(features, Settings.of(named)), Settings.of(named)
+    if features.dtype == object:
+        settings = Settings.of({"metric": "cosine"} | named)
+        return TextEncoding.fit(features, settings), settings
+    return ArrayEncoding.fit(features, Settings.of(named)), Settings.of(named)
 
 
 def to_record(encoding: Encoding) -> dict[str, Any]:
-    kind = next(name for name, known in _KINDS.items() if type(encoding) is known)
-    return {"kind": kind} | dataclasses.asdict(encoding)  # type: ignore[call-overload,no-any-return]
+    record = {field.name: getattr(encoding, field.name) for field in dataclasses.fields(encoding)}  # type: ignore[arg-type]
+    if isinstance(encoding, TableEncoding):
+        record["plans"] = [vars(plan) for plan in encoding.plans]
+    return {"kind": next(name for name, kind in _KINDS.items() if type(encoding) is kind)} | record
 
 
 def from_record(record: dict[str, Any]) -> Encoding:
     fields = dict(record)
+    if "plans" in fields:
+        fields["plans"] = [Plan(**plan) for plan in fields["plans"]]
     return _KINDS[fields.pop("kind")](**fields)  # type: ignore[no-any-return]

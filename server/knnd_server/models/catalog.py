@@ -8,10 +8,9 @@ from collections.abc import Iterator
 
 from knnd.errors import AlreadyExists, Damaged, Error, InvalidInput, NotFound, Unavailable, show
 from knnd.messages import ModelInfo
-from knnd.settings import Settings
-from knnd_server.models.describe import describe
 from knnd_server.models.model import Model
 from knnd_server.models.persistence import ModelFiles, fit_of
+from knnd_server.models.schema import settings_from_record
 from knnd_server.models.upkeep import Upkeep, due_merge
 from knnd_server.models.version import Version
 from knnd_server.store.directory import Directory
@@ -103,7 +102,7 @@ class Catalog:
         for name in self.names():
             with self._turn(name):
                 if name in self._models:
-                    info = describe(name, self._models[name].version, brief=True)
+                    info = self._models[name].describe(brief=True)
                 elif self.exists(name):
                     info = self._listed_from_disk(name)
                 else:
@@ -124,7 +123,7 @@ class Catalog:
         return ModelInfo(
             name,
             count=counters.count,
-            settings=Settings(**manifest.schema["settings"]),
+            settings=settings_from_record(manifest.schema),
             tags=tuple(manifest.schema["tag_kinds"]),
             revision=f"{fit_of(manifest.folder)}.{counters.revision}",
             **manifest.summary,

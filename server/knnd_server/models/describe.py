@@ -3,16 +3,21 @@
 from typing import Any
 
 from knnd.messages import ModelInfo
+from knnd_server.models.recall import RecallMonitor
 from knnd_server.models.schema import CLASSIFICATION
+from knnd_server.models.segment import Segment
 from knnd_server.models.version import Version
 from knnd_server.search import indexes
+
+
+def _largest(version: Version) -> Segment:
+    return max((part.segment for part in version.parts), key=len)
 
 
 def summary(version: Version) -> dict[str, Any]:
     """The fields of ModelInfo that a manifest records for listings."""
     schema = version.schema
-    largest = max((part.segment for part in version.parts), key=len)
-    recipe = indexes.choose(schema.settings, largest.points)
+    recipe = indexes.choose(schema.settings, _largest(version).points)
     return {
         "task": schema.task,
         "dimensions": schema.encoding.dimensions,
@@ -21,8 +26,11 @@ def summary(version: Version) -> dict[str, Any]:
     }
 
 
-def describe(name: str, version: Version, brief: bool = False) -> ModelInfo:
-    schema = version.schema
+def describe(name: str, version: Version, monitor: RecallMonitor, brief: bool) -> ModelInfo:
+    schema, searcher = version.schema, _largest(version).searcher
+    recall, samples = monitor.measured()
+    if recall is None:
+        recall = searcher.expected_recall() if searcher else 1.0
     return ModelInfo(
         name=name,
         count=version.counters.count,
@@ -31,5 +39,7 @@ def describe(name: str, version: Version, brief: bool = False) -> ModelInfo:
         columns=() if brief else schema.encoding.describe(),
         tags=tuple(schema.tag_kinds),
         revision=version.revision,
+        measured_recall=recall,
+        recall_samples=samples,
         **summary(version),
     )

@@ -12,7 +12,10 @@ from typing import BinaryIO
 import numpy as np
 
 from knnd.errors import Error
+from knnd.messages import ModelInfo
 from knnd_server.models.combiner import Combiner
+from knnd_server.models.describe import describe
+from knnd_server.models.recall import RecallMonitor
 from knnd_server.models.persistence import ModelFiles
 from knnd_server.models.segment import TAIL_ROWS, Segment
 from knnd_server.models.version import Part, Version
@@ -31,9 +34,13 @@ class Model:
         self.logged_bytes = 0
         self.merging: set[Segment] = set()
         self.retired = False
+        self.recall = RecallMonitor()
         # Where both are held, `_checkpointing` is taken first.
         self._writing, self._checkpointing = threading.Condition(), threading.RLock()
         self._commits: Combiner[None, Write, None] = Combiner(self._commit)
+
+    def describe(self, brief: bool = False) -> ModelInfo:
+        return describe(self.name, self.version, self.recall, brief)
 
     def write(self, write: Write) -> int | None:
         """Returns once the write is durable and visible. Concurrent writes share one commit."""

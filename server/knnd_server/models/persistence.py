@@ -83,7 +83,7 @@ class ModelFiles:
     def cache_indexes(self, version: Version) -> None:
         for segment in (part.segment for part in version.parts):
             stem = f"{segment.name}-index"
-            if segment.index and stem not in self._files and (state := segment.index.state()):
+            if segment.searcher and stem not in self._files and (state := segment.searcher.state()):
                 key = indexes.cache_key(version.schema.settings, segment.points)
                 with contextlib.suppress(OSError):  # it can be built again
                     self._files[stem] = write_file(

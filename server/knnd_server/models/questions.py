@@ -1,5 +1,6 @@
 """One query, from a request to its answer: validate, encode, search, then vote or average."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -9,13 +10,15 @@ from knnd.errors import EmptyModel, InvalidInput
 from knnd.messages import Neighbors, Output, QueryRequest, QueryResponse
 from knnd.settings import checked
 from knnd.values import Features, count_rows, take
+from knnd_server.models.model import Model
+from knnd_server.models.recall import RecallMonitor
 from knnd_server.models.schema import CLASSIFICATION, REGRESSION, SEARCH
 from knnd_server.models.tags import Test, checked_tests
 from knnd_server.models.version import Version
 from knnd_server.predict import votes
 from knnd_server.predict.weights import WEIGHTINGS
 from knnd_server.search.engine import Found
-from knnd_server.search.points import Points
+from knnd_server.search.sparse_points import AnyPoints
 
 _PIECE_BYTES = 32 << 20  # of working memory, whatever the size of the batch
 _PIECE_ROWS = 1 << 15
@@ -33,20 +36,26 @@ class Search:
     version: Version
     k: int
     tests: tuple[Test, ...]
+    recall: float | None
+    monitor: RecallMonitor
 
-    def run(self, queries: Points) -> Found:
-        return self.version.search(queries, self.k, self.tests)
+    def run(self, queries: AnyPoints) -> Found:
+        found = self.version.search(queries, self.k, self.tests, self.recall)
+        if (self.recall or self.version.schema.settings.recall) < 1:
+            self.monitor.offer(queries, found, lambda some: self.version.search(some, self.k, self.tests))
+        return found
 
 
 class Question:
     """A checked request, bound to one version for all of its rows."""
 
-    def __init__(self, version: Version, request: QueryRequest) -> None:
+    def __init__(self, model: Model, request: QueryRequest) -> None:
+        version = model.version
         schema = version.schema
-        given = checked({"k": request.k, "weights": request.weights})
+        given = checked({"k": request.k, "weights": request.weights, "recall": request.recall})
         tests = checked_tests(request.where, schema.tag_kinds) if request.where else ()
         self._version, self._task = version, schema.task
-        self._search = Search(version, given.get("k", schema.settings.k), tests)
+        self._search = Search(version, given.get("k", schema.settings.k), tests, request.recall, model.recall)
         self._weigh = WEIGHTINGS[given.get("weights", schema.settings.weights)]
         default = Output.NEIGHBORS if schema.task == SEARCH else Output.PREDICTION
         self._outputs = request.outputs or (default,)
@@ -66,7 +75,7 @@ class Question:
         return per_neighbor * max(min(self._search.k, version.counters.count), 1) + shares
 
     def answers(
-        self, features: Features | None, find: Callable[[Search, Points], Found]
+        self, features: Features | None, find: Callable[[Search, AnyPoints], Found]
     ) -> Iterator[QueryResponse]:
         """Answers for the next rows, a bounded piece at a time."""
         if features is None:
@@ -111,12 +120,9 @@ class Question:
         return QueryResponse(predictions, probabilities, neighbors, classes, key, version.revision)
 
 
-def search_together(search: Search, batches: list[Points]) -> list[Found]:
-    found = search.run(Points.join(batches))
+def search_together(search: Search, batches: list[AnyPoints]) -> list[Found]:
+    found = search.run(batches[0].join(batches))
     if len(batches) == 1:
         return [found]
     ends = np.cumsum([len(batch) for batch in batches]).tolist()
-    return [
-        Found(found.rows[first:last], found.distances[first:last])
-        for first, last in zip([0, *ends], ends, strict=False)
-    ]
+    return [found[first:last] for first, last in itertools.pairwise([0, *ends])]

@@ -34,6 +34,10 @@ def first_repeat(ids: Column) -> Any:
     return next((each for each in ids.tolist() if each in seen or seen.add(each)), None)  # type: ignore[func-returns-value]
 
 
+def settings_from_record(record: dict[str, Any]) -> Settings:
+    return Settings(**{n: tuple(v) if isinstance(v, list) else v for n, v in record["settings"].items()})
+
+
 @dataclass(frozen=True)
 class Schema:
     settings: Settings
@@ -132,7 +136,7 @@ class Schema:
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Schema":
         restored = {
-            "settings": Settings(**record["settings"]),
+            "settings": settings_from_record(record),
             "encoding": fitting.from_record(record["encoding"]),
             "outputs": tuple(record["outputs"]),
             "vocabulary": Vocabulary(np.empty(0, np.int64)),

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +14,9 @@ from knnd.settings import Settings
 from knnd.values import Array, Column, Rows, size_in_bytes
 from knnd_server.models.schema import Schema
 from knnd_server.models.tags import TagIndex, Test
-from knnd_server.search import indexes
-from knnd_server.search.indexes.base import Index, State
-from knnd_server.search.points import Points
+from knnd_server.search.indexes.base import State
+from knnd_server.search.searcher import Searcher
+from knnd_server.search.sparse_points import AnyPoints
 
 TAIL_ROWS = 256
 """A segment of fewer rows has no index: refining them all is as quick."""
@@ -28,10 +29,10 @@ class Segment:
     """Raw values, with ids."""
     sequence: Array
     """Ascending. A row keeps its number for life, and an overwrite is a new row."""
-    points: Points
+    points: AnyPoints
     label_numbers: Array | None
     name: str = field(default_factory=lambda: secrets.token_hex(8))
-    index: Index | None = None
+    searcher: Searcher | None = None
 
     def __post_init__(self) -> None:
         self._building = threading.Lock()
@@ -51,15 +52,23 @@ class Segment:
     def __len__(self) -> int:
         return len(self.sequence)
 
-    @property
+    @cached_property
     def _unencoded(self) -> bool:
         """Whether the points are the raw values themselves, held once."""
-        raw = self.rows.points
-        return isinstance(raw, np.ndarray) and np.may_share_memory(raw, self.points.values)
+        raw, values = self.rows.points, self.points.values
+        return isinstance(raw, np.ndarray) and raw.ndim == 2 and np.may_share_memory(raw, values)
+
+    def _around(self, points: AnyPoints) -> dict[str, Any]:
+        """Fields for `Rows` such that values that were held once stay held once."""
+        return {"points": points.values} if self._unencoded else {}
+
+    @property
+    def _beside_points(self) -> Rows:
+        return dataclasses.replace(self.rows, points=self.sequence) if self._unencoded else self.rows
 
     def __getitem__(self, chosen: Array) -> "Segment":
-        rows = self.rows[chosen]
-        points = self.points.take(chosen, rows.points if self._unencoded else None)  # type: ignore[arg-type]
+        points = self.points[chosen]
+        rows = dataclasses.replace(self._beside_points[chosen], **self._around(points))
         numbers = None if self.label_numbers is None else self.label_numbers[chosen]
         return Segment(rows, self.sequence[chosen], points, numbers)
 
@@ -68,32 +77,30 @@ class Segment:
         segments = [segment for segment in segments if len(segment)] or segments[:1]
         if len(segments) == 1:
             return segments[0]
-        rows, first = Rows.join([segment.rows for segment in segments]), segments[0]
+        points = segments[0].points.join([segment.points for segment in segments])
+        rows = Rows.join([segment._beside_points for segment in segments])
         numbers = [s.label_numbers for s in segments if s.label_numbers is not None]
         return Segment(
-            rows,
+            dataclasses.replace(rows, **segments[0]._around(points)),
             np.concatenate([segment.sequence for segment in segments]),
-            Points.join([s.points for s in segments], rows.points if first._unencoded else None),  # type: ignore[arg-type]
+            points,
             np.concatenate(numbers) if numbers else None,
         )
 
     @cached_property
     def size(self) -> int:
         """Roughly the bytes held, with an index."""
-        encoded = self.points.values.nbytes
-        return size_in_bytes(self.rows) + (0 if self._unencoded else encoded) + encoded // 2
+        return size_in_bytes(self._beside_points) + int(self.points.nbytes) * 3 // 2
 
     @property
     def awaits_index(self) -> bool:
-        return self.index is None and len(self) >= TAIL_ROWS
+        return self.searcher is None and len(self) >= TAIL_ROWS
 
     def build_index(self, settings: Settings, saved: State | None = None) -> None:
         """Builds the index once, however many threads ask."""
         with self._building:
             if self.awaits_index:
-                self.index = indexes.build(
-                    indexes.choose(settings, self.points), self.points, saved
-                )
+                self.searcher = Searcher(self.points, settings, saved)
 
     @cached_property
     def _by_id(self) -> tuple[Column, Array]:

@@ -16,7 +16,6 @@ from knnd.values import count_rows
 from knnd_server.limits import MAX_REPLY_BYTES, MemoryBudget, in_units
 from knnd_server.models.catalog import Catalog, check_name
 from knnd_server.models.combiner import Combiner
-from knnd_server.models.describe import describe
 from knnd_server.models.model import Retired
 from knnd_server.models.persistence import fit_of
 from knnd_server.models.questions import Question, Search, search_together
@@ -26,7 +25,7 @@ from knnd_server.models.uploads import first_of, gathered_ids, gathered_rows
 from knnd_server.models.writes import Write, first_version
 from knnd_server.search import indexes
 from knnd_server.search.engine import Found
-from knnd_server.search.points import Points
+from knnd_server.search.sparse_points import AnyPoints
 from knnd_server.search.threads import POOL
 from knnd_server.store.directory import Directory, new_folder
 
@@ -74,13 +73,13 @@ class Service:
                 folder = new_folder(name)
                 version = first_version(fit_of(folder), Schema.fit(rows, options), rows)
                 segment, settings = version.parts[0].segment, version.schema.settings
-                indexes.check(settings)
+                indexes.check(settings, segment.points)
                 segment.build_index(settings)
                 model = self.catalog.publish(name, folder, request_id, version, first.replace)
-        return m.ModelResponse(describe(name, model.version))
+        return m.ModelResponse(model.describe())
 
     def get_model(self, request: m.ModelRequest) -> m.ModelResponse:
-        return m.ModelResponse(describe(request.model, self.catalog.get(request.model).version))
+        return m.ModelResponse(self.catalog.get(request.model).describe())
 
     def list_models(self, request: m.Empty) -> m.ListModelsResponse:
         return m.ListModelsResponse(tuple(self.catalog.listing()))
@@ -92,7 +91,7 @@ class Service:
     # Queries
 
     def query(self, request: m.QueryRequest) -> m.QueryResponse:
-        question = Question(self.catalog.get(request.model).version, request)
+        question = Question(self.catalog.get(request.model), request)
         size = 0 if request.points is None else question.row_bytes() * count_rows(request.points)
         if size > MAX_REPLY_BYTES:
             raise InvalidInput(
@@ -104,17 +103,17 @@ class Service:
     def stream_query(
         self, first: m.QueryRequest, stream: Iterable[Any]
     ) -> Iterator[m.QueryResponse]:
-        question = Question(self.catalog.get(first.model).version, first)
+        question = Question(self.catalog.get(first.model), first)
         for request in stream:
             yield from question.answers(request.points, self._find)
 
-    def _find(self, search: Search, queries: Points) -> Found:
+    def _find(self, search: Search, queries: AnyPoints) -> Found:
         if len(queries) <= _SMALL_BATCH:
             return self._small.submit(search, queries)
         with self._large:
             return self._search_together(search, [queries])[0]
 
-    def _search_together(self, search: Search, batches: list[Points]) -> list[Found]:
+    def _search_together(self, search: Search, batches: list[AnyPoints]) -> list[Found]:
         self.on_batch(sum(map(len, batches)))
         return search_together(search, batches)
 

@@ -13,7 +13,7 @@ from knnd_server.models.schema import Schema
 from knnd_server.models.segment import Segment
 from knnd_server.models.tags import Test
 from knnd_server.search.engine import Found, search
-from knnd_server.search.points import Points
+from knnd_server.search.sparse_points import AnyPoints
 from knnd_server.store.manifest import Counters
 
 _WORTH_AN_INDEX = 32  # queries; fewer do not wait for an index that is still being built
@@ -79,13 +79,17 @@ class Version:
     def size(self) -> int:
         return sum(part.segment.size for part in self.parts)
 
-    def search(self, queries: Points, k: int, tests: tuple[Test, ...] = ()) -> Found:
+    def search(self, queries: AnyPoints, k: int, tests: tuple[Test, ...] = (), recall: float | None = 1.0) -> Found:
+        """With a recall of None, at the model's own setting."""
         found = []
         for part in self.parts:
             segment = part.segment
-            if segment.index is None and len(queries) >= _WORTH_AN_INDEX:
+            if segment.searcher is None and len(queries) >= _WORTH_AN_INDEX:
                 segment.build_index(self.schema.settings)
-            found.append(search(segment.points, segment.index, queries, k, part.allowed(tests)))
+            if segment.searcher is None:
+                found.append(search(segment.points, None, queries, k, part.allowed(tests)))
+            else:
+                found.append(segment.searcher.search(queries, k, part.allowed(tests), recall))
         return Found.merge(found, self.starts, k)
 
     def gather(self, rows: Array, field: Callable[[Segment], Array | None]) -> Array:

@@ -8,7 +8,8 @@ import numpy as np
 from knnd.values import Array
 from knnd_server.search.indexes.base import Candidates, Index
 from knnd_server.search.kernels.refine import refine
-from knnd_server.search.points import METRIC_CODES, Points, frozen
+from knnd_server.search.points import frozen
+from knnd_server.search.sparse_points import AnyPoints
 from knnd_server.search.threads import POOL
 
 EVERY_ROW = frozen(np.empty(0, np.bool_))
@@ -25,6 +26,9 @@ class Found:
     rows: Array
     distances: Array
 
+    def __getitem__(self, part: slice | Array | tuple[slice | Array, ...]) -> "Found":
+        return Found(self.rows[part], self.distances[part])
+
     @staticmethod
     def stack(parts: Sequence["Found"]) -> "Found":
         """For consecutive queries, as one."""
@@ -40,83 +44,90 @@ class Found:
         rows = np.hstack([part.rows + start for part, start in zip(parts, starts, strict=False)])
         distances = np.hstack([part.distances for part in parts])
         # A stable sort leaves equal distances in stored order.
-        nearest = np.arange(len(rows))[:, None], distances.argsort(axis=1, kind="stable")[:, :k]
-        return Found(rows[nearest], distances[nearest])
+        nearest = distances.argsort(axis=1, kind="stable")[:, :k]
+        return Found(rows, distances)[np.arange(len(rows))[:, None], nearest]
 
 
 def search(
-    points: Points, index: Index | None, queries: Points, k: int, allowed: Array | None
+    points: AnyPoints,
+    index: Index | None,
+    queries: AnyPoints,
+    k: int,
+    allowed: Array | None,
+    rough: Index | None = None,
 ) -> Found:
     """The min(k, allowed rows) nearest of the points. Equal distances go to the earlier row.
 
-    With no index, every allowed row is refined.
+    With no index, every allowed row is refined. With a `rough` one, its candidates are taken on
+    trust, and the exact index serves only the queries for which it finds too few.
     """
     passing = len(points) if allowed is None else int(np.count_nonzero(allowed))
     k = min(k, passing)
     if k == 0 or len(queries) == 0:
         return Found(np.empty((len(queries), k), np.int64), np.empty((len(queries), k)))
+    if passing * _FEW_PASS < len(points):
+        index = rough = None
     mask = EVERY_ROW if allowed is None else frozen(allowed)
-    few = passing * _FEW_PASS < len(points)
-    width = passing if index is None or few else index.width(k, passing / len(points))
-    return _Search(points, index, k, mask, passing).run(queries, width)
+    return _Search(points, index, k, mask, passing).run(queries, rough, 1)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Search:
-    points: Points
-    index: Index | None
+    points: AnyPoints
+    exact: Index | None
     k: int
     allowed: Array
     passing: int
 
-    def run(self, queries: Points, width: int) -> Found:
-        index = self.index if width < self.passing else None
-        most = (
-            min(index.block, _BLOCK_CANDIDATES // width) if index else _BLOCK_CANDIDATES // self.k
-        )
+    def run(self, queries: AnyPoints, rough: Index | None, widened: int) -> Found:
+        index = rough or self.exact
+        width = widened * index.width(self.k, self.passing / len(self.points)) if index else self.k
+        if index is None or width >= self.passing:
+            index, width = None, self.k
+
+        def settle(block: AnyPoints) -> Found:
+            found, unsettled = self._attempt(index, block, width, widened)
+            if index and len(unsettled):
+                # Widths grow geometrically, so even a sea of equal distances costs linear time.
+                wider = self.run(block[unsettled], None, 1 if rough else widened * _WIDENING)
+                found.rows[unsettled], found.distances[unsettled] = wider.rows, wider.distances
+            return found
+
+        if len(queries) == 1:
+            return settle(queries)
         blocks = POOL.map_blocks(
-            lambda block: self._settle(index, queries[block], width),
+            lambda block: settle(queries[block]),
             len(queries),
-            most=max(most, 1),
-            least=max(min(_THREAD_WORK // self.points.values.size, 128), 1),
+            most=max(min(index.block if index else len(queries), _BLOCK_CANDIDATES // width), 1),
+            least=max(min(_THREAD_WORK // self.points.size, 128), 8 if rough else 1),
             alone=index is not None and index.own_threads,
         )
         return Found.stack(blocks)
 
-    def _settle(self, index: Index | None, queries: Points, width: int) -> Found:
+    def _attempt(self, index: Index | None, queries: AnyPoints, width: int, widened: int) -> tuple[Found, Array]:
         if index is None:
-            return self._refine(queries, self._everything(), None)
-        candidates = index.candidates(queries, self.k, width, self.allowed)
+            rows = np.flatnonzero(self.allowed) if len(self.allowed) else np.arange(len(self.points))
+            return self._refine(queries, Candidates(rows.astype(np.int32)[None], np.array([np.inf])))
+        # An index can take two categories for one, and so think k rows nearer than they are.
+        k = self.k * widened if self.points.metric.heights else self.k
+        candidates = index.candidates(queries.plain(), k, width, self.allowed)
         if not index.own_threads:
-            return self._refine(queries, candidates, width)
-        blocks = POOL.map_blocks(
-            lambda block: self._refine(queries[block], candidates[block], width),
-            len(queries),
-            most=len(queries),
-            least=256,
-        )
-        return Found.stack(blocks)
+            return self._refine(queries, candidates)
 
-    def _refine(self, queries: Points, candidates: Candidates, width: int | None) -> Found:
+        def refine_block(block: slice) -> tuple[Found, Array]:
+            found, unsettled = self._refine(queries[block], candidates[block])
+            return found, unsettled + block.start
+
+        found, unsettled = zip(*POOL.map_blocks(refine_block, len(queries), len(queries), 256), strict=True)
+        return Found.stack(found), np.concatenate(unsettled)
+
+    def _refine(self, queries: AnyPoints, candidates: Candidates) -> tuple[Found, Array]:
         rows, distances, unsettled = refine(
-            METRIC_CODES[self.points.metric],
-            self.points.values,
-            self.points.lengths,
-            queries.values,
-            queries.lengths,
-            candidates.rows,
-            candidates.bounds,
-            candidates.floors,
-            candidates.unit,
+            self.points.metric.rule,
+            self.points.operand,
+            queries.operand,
+            (len(queries), queries.scratch, self.k),
+            (candidates.rows, candidates.bounds, candidates.floors, candidates.unit, candidates.order),
             self.allowed,
-            self.k,
         )
-        if width and len(unsettled):
-            # Widths grow geometrically, so even a sea of equal distances costs linear time.
-            wider = self.run(queries[unsettled], width * _WIDENING)
-            rows[unsettled], distances[unsettled] = wider.rows, wider.distances
-        return Found(rows, distances)
-
-    def _everything(self) -> Candidates:
-        rows = np.flatnonzero(self.allowed) if len(self.allowed) else np.arange(len(self.points))
-        return Candidates(rows.astype(np.int32)[None], np.array([np.inf]))
+        return Found(rows, distances), unsettled

@@ -9,12 +9,8 @@ import numpy as np
 
 from knnd.values import Array
 from knnd_server.search.kernels import distances, placing
+from knnd_server.search.metrics import Metric
 
-METRIC_CODES = {
-    "euclidean": distances.EUCLIDEAN,
-    "cosine": distances.COSINE,
-    "manhattan": distances.MANHATTAN,
-}
 NO_LENGTHS = np.empty(0)
 BLOCK_VALUES = 1 << 20
 """How many values a pass over all the points handles at once, to keep its memory small."""
@@ -35,37 +31,57 @@ class Points:
     """Rows of uint8, float32 or float64 values. Stored points and queries both take this form."""
 
     values: Array
-    metric: str
+    metric: Metric
     lengths: Array
     """Under cosine, what to divide each row by to reach unit length. Otherwise empty."""
 
     @classmethod
-    def of(cls, values: Array, metric: str) -> "Points":
+    def of(cls, values: Array, metric: Metric) -> "Points":
         values = frozen(values)
-        return cls(values, metric, distances.lengths(values) if metric == "cosine" else NO_LENGTHS)
+        if metric.name != "cosine":
+            return cls(values, metric, NO_LENGTHS)
+        return cls(values, metric, distances.lengths(values, metric.rule[2]))
 
     def __len__(self) -> int:
         return len(self.values)
 
     def __getitem__(self, rows: slice | Array) -> "Points":
-        return self.take(rows, None)
-
-    def take(self, rows: slice | Array, values: Array | None) -> "Points":
-        """Some rows. `values` are theirs, where the caller has them already."""
         lengths = self.lengths[rows] if len(self.lengths) else NO_LENGTHS
-        return Points(frozen(self.values[rows] if values is None else values), self.metric, lengths)
+        return Points(frozen(self.values[rows]), self.metric, lengths)
 
     @staticmethod
-    def join(parts: Sequence["Points"], values: Array | None = None) -> "Points":
-        """End to end. `values` are those of the whole, where the caller has them already."""
+    def join(parts: Sequence["Points"]) -> "Points":
         if len(parts) == 1:
             return parts[0]
-        values = np.concatenate([part.values for part in parts]) if values is None else values
+        values = np.concatenate([part.values for part in parts])
         return Points(frozen(values), parts[0].metric, np.concatenate([p.lengths for p in parts]))
 
     @property
     def dimensions(self) -> int:
         return int(self.values.shape[1])
+
+    scratch = dimensions
+    """How many float64s the refine step needs to hold one query."""
+
+    @property
+    def size(self) -> int:
+        return self.values.size
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
+    @property
+    def operand(self) -> tuple[Array, Array]:
+        """As the refine step takes it."""
+        return self.values, self.lengths
+
+    def plain(self) -> "Points":
+        """As indexes see them."""
+        if self.metric.is_plain:
+            return self
+        values, metric = self.metric.plain(self.values)
+        return Points(frozen(values), metric, self.lengths)
 
     @property
     def block(self) -> int:
@@ -76,7 +92,7 @@ class Points:
         """Queries are never bytes, which spares compiling every kernel for that type too."""
         if self.values.dtype != np.uint8:
             return self
-        return self.take(slice(None), self.values.astype(np.float32))
+        return Points(frozen(self.values.astype(np.float32)), self.metric, self.lengths)
 
     def blocks(self) -> Iterator["Points"]:
         return (self[first : first + self.block] for first in range(0, len(self), self.block))

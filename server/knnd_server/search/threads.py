@@ -37,6 +37,10 @@ class Pool:
         self.size = size
         self._helpers = ThreadPoolExecutor(max(size - 1, 1), thread_name_prefix="knnd-kernel")
 
+    def threads_here(self) -> int:
+        """How many threads the calling thread's work may use."""
+        return 1 if _this_thread.background else self.size
+
     def map_blocks(
         self,
         work: Callable[[slice], Result],
@@ -49,7 +53,7 @@ class Pool:
 
         Unless `alone`, rows are spread over all threads, where that leaves each at least `least` of them.
         """
-        sharers = 1 if alone or _this_thread.background else max(min(self.size, count // least), 1)
+        sharers = 1 if alone else max(min(self.threads_here(), count // least), 1)
         parts = -(-count // (most * sharers)) * sharers
         if parts <= 1:
             return [work(slice(0, count))]

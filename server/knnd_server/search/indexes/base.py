@@ -1,24 +1,27 @@
 """What every index promises."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from knnd.settings import Settings
 from knnd.values import Array
 from knnd_server.search.points import Points
 
 State = dict[str, Array]
+Effort = tuple[float, ...]
+"""How hard an approximate index looks. What the numbers mean is its own affair."""
 _NO_BOUNDS = np.empty((0, 0), np.float32)
+_ANY_ORDER = np.empty(0, np.int32)
 
 
 @dataclass(frozen=True)
 class Candidates:
     """Rows that may be a query's neighbours, and what is proven of the others.
 
-    Bounds are manhattan distances under that metric. Otherwise they are euclidean ones, between
-    unit vectors under cosine.
+    Bounds are in the norm of the metric's power, between plain points: unit vectors under cosine.
     """
 
     rows: Array
@@ -29,6 +32,8 @@ class Candidates:
     """What floors and bounds are multiplied by."""
     bounds: Array = field(default_factory=lambda: _NO_BOUNDS)
     """Optional float32 [query, width] lower bounds, ascending, that let refining stop early."""
+    order: Array = field(default_factory=lambda: _ANY_ORDER)
+    """Optional int32: the queries with similar ones together, so that refining finds rows cached."""
 
     def __getitem__(self, queries: slice) -> "Candidates":
         return Candidates(self.rows[queries], self.floors[queries], self.unit, self.bounds[queries])
@@ -66,19 +71,20 @@ class Recipe:
 
     name: str
     device: str = "cpu"
+    size: int = 0
+    """The expert setting that shapes an approximate index: bits, links or cells. 0 chooses it."""
 
 
 class Index(ABC):
-    """Proposes candidates among a fixed set of points. Safe to call from many threads."""
+    """Proposes candidates among a fixed set of plain points. Safe to call from many threads.
+
+    Each is made from `(points, recipe, saved)`, where `saved` is what `state` returned, or None.
+    """
 
     block = 2048
     """The most queries to pass in one call."""
     own_threads = False
     """Whether one call already keeps all cores, or a whole device, busy."""
-
-    @abstractmethod
-    def __init__(self, points: Points, recipe: Recipe, saved: State | None) -> None:
-        """Builds the index, or restores it from what `state` returned."""
 
     @abstractmethod
     def candidates(self, queries: Points, k: int, width: int, allowed: Array) -> Candidates:
@@ -94,6 +100,44 @@ class Index(ABC):
     def state(self) -> State | None:
         """Arrays worth keeping on disk, because they are slow to compute."""
         return None
+
+
+class Rough(ABC):
+    """An index that can trade recall for speed."""
+
+    needs_held_out = False
+    """Whether masking the rows that calibrate it is not enough, so that it is built without them."""
+
+    @abstractmethod
+    def ladders(self, k: int) -> list[list[Effort]]:
+        """Runs of efforts, each from the cheapest on, along which recall rises."""
+
+    @abstractmethod
+    def at(self, effort: Effort, k: int) -> Index:
+        """An index whose floors are infinite: what it leaves out is simply given up."""
+
+    @abstractmethod
+    def state(self) -> State: ...
+
+    def pinned(self, k: int, settings: Settings) -> Effort | None:
+        """The effort that expert settings name, if they do."""
+        return None
+
+    def complete(self, points: Points) -> None:  # noqa: B027
+        """Takes in the rows that it was built without."""
+
+
+class Approximation(Index):
+    """A rough index at one effort."""
+
+    def __init__(self, width: int, propose: Callable[[Points, int, Array], Candidates], block: int = 2048) -> None:
+        self._width, self._propose, self.block = width, propose, block
+
+    def width(self, k: int, share: float) -> int:
+        return self._width
+
+    def candidates(self, queries: Points, k: int, width: int, allowed: Array) -> Candidates:
+        return self._propose(queries, width, allowed)
 
 
 class Screen(Index):

@@ -18,13 +18,21 @@ class Basis:
     """Orthonormal rows, the most telling first. None at all where columns serve as they are."""
     edges: Array
     """Where each stage starts, and where the last ends."""
+    shares: Array
+    """The share of the variance that lies before each edge."""
+
+
+def stages_for(shares: Array, share: float) -> int:
+    """How many stages it takes to hold a share of the variance, or all that there are."""
+    return min(int(np.searchsorted(shares, share)), len(shares) - 1)
 
 
 def choose_basis(sample: Array, count: int) -> Basis:
     """For `count` points like the centred sample."""
     dimensions = sample.shape[1]
     padded = -(-dimensions // STEP) * STEP
-    plain = Basis(np.empty((0, dimensions)), np.array([*range(0, padded, _STAGE), padded]))
+    even = np.array([*range(0, padded, _STAGE), padded])
+    plain = Basis(np.empty((0, dimensions)), even, (even == padded) * 1.0)
     # Turning a query costs about as much as screening 4 x dimensions points.
     if not 32 < dimensions <= min(_MOST_DIMENSIONS, count / 16):
         return plain
@@ -50,4 +58,4 @@ def choose_basis(sample: Array, count: int) -> Basis:
     for first, last in zip(edges, edges[1:], strict=False):
         turn, _ = np.linalg.qr(random.standard_normal((last - first, last - first)))
         directions[first:last] = turn @ directions[first:last]
-    return Basis(directions, np.array(edges))
+    return Basis(directions, np.array(edges), np.append(0, shares)[np.minimum(edges, dimensions)])

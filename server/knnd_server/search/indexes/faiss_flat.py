@@ -14,7 +14,7 @@ class FlatIndex(Index):
 
     def __init__(self, points: Points, recipe: Recipe, saved: State | None) -> None:
         self._frame = points.frame
-        metric = faiss.METRIC_L1 if points.metric == "manhattan" else faiss.METRIC_L2
+        metric = faiss.METRIC_L1 if points.metric.name == "manhattan" else faiss.METRIC_L2
         self._index = faiss.IndexFlat(points.dimensions, metric)
         for part in points.blocks():
             self._index.add(self._frame.place(part)[0])
@@ -25,8 +25,8 @@ class FlatIndex(Index):
         only = faiss.SearchParameters(sel=faiss.IDSelectorBitmap(bits)) if len(allowed) else None
         found, rows = self._index.search(placed, width, params=only)
         last, dimensions = found[:, -1], queries.dimensions
-        if queries.metric == "manhattan":
-            floors = rounding.direct_floors(last, squares, dimensions, queries.metric)
+        if queries.metric.name == "manhattan":
+            floors = rounding.direct_floors(last, squares, dimensions, "manhattan")
         else:
             floors = rounding.euclidean_floors(last, squares, rounding.float32_error(dimensions))
         return Candidates(rows.astype(np.int32), floors, 1 / self._frame.scale)

@@ -16,7 +16,7 @@ class TreeIndex(Index):
 
     def __init__(self, points: Points, recipe: Recipe, saved: State | None) -> None:
         self._frame = points.frame
-        self._power = 1 if points.metric == "manhattan" else 2
+        self._power = points.metric.power
         placed, _ = self._frame.place(points, np.float64)
         # Sliding midpoints build faster than medians, and cope better with clusters and outliers.
         self._tree = cKDTree(placed, leafsize=32, balanced_tree=False)
@@ -31,5 +31,8 @@ class TreeIndex(Index):
         # Centring rounded every coordinate, and the tree's sums round too.
         error = 1e-14 * (queries.dimensions + 8)
         floors = found[:, -1] * (1 - error) - error * np.sqrt(squares) - 1e-150
-        floors[squares >= FAR * FAR] = 0
+        # Large powers overflow or vanish inside the tree, and then it proves nothing.
+        limit = 10 ** (280 / self._power) if self._power < math.inf else math.inf
+        floors[(squares >= FAR * FAR) | ~(floors < limit) | (floors < 1 / limit)] = 0
+        rows[rows == self._tree.n] = -1
         return Candidates(rows.astype(np.int32), floors, 1 / self._frame.scale)

@@ -37,13 +37,14 @@ class Tiles(NamedTuple):
     """Where each stage starts, and where the last ends."""
     slack: float
     """All float32 rounding, relative to the squared lengths involved."""
-    dropping: bool
-    """Whether the basis leaves directions out."""
+    dimensions: int
     centres: Array
-    """Cell centres, as `products.panels`."""
+    """Cell centres, as `products.panels`. They may stop short of the last stages."""
     centre_squares: Array
     radii: Array
     """No point of a cell is farther than this from its centre."""
+    spreads: Array
+    """How far its points typically are."""
     starts: Array
     """Each cell's first tile, and the count of tiles."""
     rows: Array
@@ -98,14 +99,14 @@ def quantise(
 
 
 @relaxed
-def dropped_square(tiles: Tiles, head: Array, square: float) -> float:
+def dropped_square(head: Array, dimensions: int, square: float, slack: float) -> float:
     """At least the squared length of what the basis leaves out of a vector."""
-    if not tiles.dropping:
+    if len(head) >= dimensions:
         return 0.0
     kept = 0.0
-    for at in range(tiles.edges[-1]):
+    for at in range(len(head)):
         kept += np.float64(head[at]) * head[at]
-    return max(square - kept, 0.0) + tiles.slack * square
+    return max(square - kept, 0.0) + slack * square
 
 
 @relaxed
@@ -133,7 +134,7 @@ def encode_points(
         head, centre = heads[at], centres[cells[at]]
         for column in range(width):
             residual[column] = head[column] - centre[column]
-        dropped = dropped_square(tiles, head, squares[at])
+        dropped = dropped_square(head[:width], tiles.dimensions, squares[at], tiles.slack)
         error, length = quantise(residual, edges, dropped, POINT_PEAK, POINT_LIMIT, codes, staged)
         # base = |coded point|^2 - |centre|^2, where the coded point keeps its dropped part
         base = squares[at]

@@ -1,32 +1,51 @@
-"""True distances: float64, by direct differences, summed in one order on every CPU."""
+"""True distances: float64, by direct differences, summed in one order on every CPU.
+
+A row is its numbers, followed by one code for each category column. Two different codes are as far
+apart as one-hot vectors of that column's *height*.
+"""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
 from knnd.values import Array
-from knnd_server.search.kernels.jit import inner, kernel
+from knnd_server.search.kernels.jit import inlined, inner, kernel
 from knnd_server.search.kernels.vectors import F64, I8, I32, Emitter, emitted, vector
 
-EUCLIDEAN, COSINE, MANHATTAN = range(3)
+EUCLIDEAN, COSINE, MANHATTAN, CHEBYSHEV, MINKOWSKI, HAMMING, HAVERSINE = range(7)
+EARTH_RADIUS = 6371.0088
+"""The mean, in km."""
 
 _LANES = 16
 # Between these, a sum of squares has neither overflowed nor lost anything that matters.
 _TINY, _HUGE = 1e-280, 1e300
 
 
-def _sum_of(magnitude: str, divided: bool) -> Any:
-    """An intrinsic that sums squared or absolute differences over whole runs of _LANES columns.
+class Rule(NamedTuple):
+    """A metric, as kernels take it."""
+
+    code: int
+    power: float
+    heights: Array
+
+
+def _reduction(term: str, divided: bool = False) -> Any:
+    """An intrinsic that reduces the differences in whole runs of _LANES columns.
 
     It fetches the row `ahead` into the cache meanwhile, since rows are visited in no set order.
     """
 
+    def combine(emit: Emitter, a: Any, b: Any) -> Any:
+        if term == "largest":
+            return emit.ir.select(emit.ir.fcmp_ordered(">", a, b), a, b)
+        return emit.ir.fadd(a, b)
+
     def body(emit: Emitter, query: Any, row: Any, ahead: Any, runs: Any, divisor: Any) -> Any:
         wide, stored = vector(F64, _LANES), row.type.pointee
-        with emit.repeat(runs, [wide(None)]) as (run, sums):
+        with emit.repeat(runs, [wide(None)]) as (run, totals):
             column = emit.times(run, _LANES)
             emit.prefetch(ahead, column)
             x = emit.load(row, column, kind=vector(stored, _LANES))
@@ -35,13 +54,14 @@ def _sum_of(magnitude: str, divided: bool) -> Any:
             if divided:
                 x = emit.ir.fdiv(x, emit.splat(divisor, _LANES))
             gap = emit.ir.fsub(emit.load(query, column, kind=wide), x)
-            term = emit.ir.fmul(gap, gap) if magnitude == "square" else emit.math("fabs", gap)
-            sums[0] = emit.ir.fadd(sums[0], term)
-        total = sums[0]
+            if term == "unequal":
+                value = emit.ir.uitofp(emit.ir.fcmp_ordered("!=", gap, wide(None)), wide)
+            else:
+                value = emit.ir.fmul(gap, gap) if term == "square" else emit.math("fabs", gap)
+            totals[0] = combine(emit, totals[0], value)
+        total = totals[0]
         while (half := total.type.count // 2) > 0:
-            total = emit.ir.fadd(
-                emit.pick(total, range(half)), emit.pick(total, range(half, 2 * half))
-            )
+            total = combine(emit, emit.pick(total, range(half)), emit.pick(total, range(half, 2 * half)))
         return emit.ir.extract_element(total, I32(0))
 
     def typed(_: Any, query: Any, row: Any, ahead: Any, runs: Any, divisor: Any) -> Any:
@@ -50,53 +70,122 @@ def _sum_of(magnitude: str, divided: bool) -> Any:
     return intrinsic(typed)
 
 
-_squares = _sum_of("square", divided=False)
-_unit_squares = _sum_of("square", divided=True)
-_absolutes = _sum_of("absolute", divided=False)
+_squares, _unit_squares = _reduction("square"), _reduction("square", divided=True)
+_absolutes, _largest, _unequal = map(_reduction, ("absolute", "largest", "unequal"))
+
+
+@inlined
+def _chebyshev(heights: Array, query: Array, row: Array, ahead: Array) -> float:
+    numbers = len(row) - len(heights)
+    total: float = _largest(query, row, ahead, numbers // _LANES, 1.0)
+    for column in range(numbers - numbers % _LANES, numbers):
+        total = max(total, abs(query[column] - row[column]))
+    for at in range(len(heights)):
+        total = max(total, heights[at] * (query[numbers + at] != row[numbers + at]))
+    return total
+
+
+@inlined
+def raised(value: float, power: float) -> float:
+    """Small whole powers by multiplying, which is several times quicker."""
+    if power > 8 or power != int(power):
+        return math.pow(value, power)
+    result = value
+    for _ in range(int(power) - 1):
+        result *= value
+    return result
+
+
+@inlined
+def safe_scale(largest: float, power: float) -> float:
+    """What to multiply differences by so that their powers stay in range. Exact where it can be."""
+    if power > 500:
+        return 1 / max(largest, 1e-300)
+    return math.ldexp(1.0, min(-math.frexp(largest)[1], 1000))
 
 
 @inner
-def _rescaled_euclidean(query: Array, row: Array) -> float:
-    """For differences whose squares leave float64's range. A power of two rescales exactly."""
-    largest = 0.0
-    for column in range(len(row)):
-        largest = max(largest, abs(query[column] - row[column]))
-    if largest == 0.0:
-        return 0.0
-    scale = 2.0**-600 if largest > 1.0 else 2.0**600
-    total = 0.0
-    for column in range(len(row)):
-        total += ((query[column] - row[column]) * scale) ** 2
-    return math.sqrt(total) / scale
+def _minkowski(power: float, heights: Array, query: Array, row: Array, limit: float) -> float:
+    """Any power, and any size of difference. Gives up, with infinity, once it is past the limit."""
+    largest = _chebyshev(heights, query, row, row)
+    if largest == 0 or largest > limit:
+        return np.inf if largest else 0.0
+    numbers, scale = len(row) - len(heights), safe_scale(largest, power)
+    total, most = 0.0, raised(limit * scale, power) * (1 + 1e-9)
+    for column in range(numbers):
+        total += raised(abs(query[column] - row[column]) * scale, power)
+        if total > most:
+            return np.inf
+    for at in range(len(heights)):
+        if query[numbers + at] != row[numbers + at]:
+            total += 2 * raised(heights[at] * scale, power)
+    return (math.sqrt(total) if power == 2 else math.pow(total, 1 / power)) / scale
 
 
 @inner
-def distance(metric: int, query: Array, row: Array, length: float, ahead: Array) -> float:
-    """From a float64 query to a stored row. Under cosine the query has unit length already."""
-    runs = len(row) // _LANES
-    rest = range(runs * _LANES, len(row))
+def _haversine(query: Array, row: Array) -> float:
+    north = math.sin(math.radians(query[0] - row[0]) / 2)
+    east = math.sin(math.radians(query[1] - row[1]) / 2)
+    narrowing = math.cos(math.radians(query[0])) * math.cos(math.radians(np.float64(row[0])))
+    return 2 * EARTH_RADIUS * math.asin(math.sqrt(min(north**2 + narrowing * east**2, 1.0)))
+
+
+@inlined
+def distance(
+    rule: Rule, query: Array, query_length: float, row: Array, length: float, ahead: Array, limit: float
+) -> float:
+    """From a float64 query to a stored row, or possibly infinity where that is past the limit.
+
+    Under cosine the query's numbers have been divided by its length already.
+    """
+    code, heights = rule.code, rule.heights
+    numbers = len(row) - len(heights)
+    runs = numbers // _LANES
+    rest = range(runs * _LANES, numbers)
     total: float
-    if metric == MANHATTAN:
-        total = _absolutes(query, row, ahead, runs, 1.0)
+    if code == EUCLIDEAN:
+        total = _squares(query, row, ahead, runs, 1.0)
         for column in rest:
-            total += abs(query[column] - row[column])
-        return total
-    if metric == COSINE:
+            total += (query[column] - row[column]) ** 2
+        for at in range(len(heights)):
+            total += 2 * heights[at] ** 2 * (query[numbers + at] != row[numbers + at])
+        if _TINY < total < _HUGE:
+            return math.sqrt(total)
+        return _minkowski(2.0, heights, query, row, np.inf)
+    if code == COSINE:
         total = _unit_squares(query, row, ahead, runs, length)
         for column in rest:
             total += (query[column] - row[column] / length) ** 2
+        for at in range(len(heights)):
+            a, b = heights[at] / query_length, heights[at] / length
+            total += (a - b) ** 2 if query[numbers + at] == row[numbers + at] else a * a + b * b
         return 0.5 * total
-    total = _squares(query, row, ahead, runs, 1.0)
-    for column in rest:
-        total += (query[column] - row[column]) ** 2
-    return math.sqrt(total) if _TINY < total < _HUGE else _rescaled_euclidean(query, row)
+    if code == MANHATTAN:
+        total = _absolutes(query, row, ahead, runs, 1.0)
+        for column in rest:
+            total += abs(query[column] - row[column])
+        for at in range(len(heights)):
+            total += 2 * heights[at] * (query[numbers + at] != row[numbers + at])
+        return total
+    if code == HAMMING:
+        total = _unequal(query, row, ahead, len(row) // _LANES, 1.0)
+        for column in range(len(row) - len(row) % _LANES, len(row)):
+            total += query[column] != row[column]
+        return total
+    if code == CHEBYSHEV:
+        return _chebyshev(heights, query, row, ahead)
+    if code == MINKOWSKI:
+        return _minkowski(rule.power, heights, query, row, limit)
+    return _haversine(query, row)
 
 
 @kernel
-def lengths(rows: Array) -> Array:
+def lengths(rows: Array, heights: Array) -> Array:
     """Each row's euclidean length."""
-    origin = np.zeros(rows.shape[1])
+    numbers, origin = rows.shape[1] - len(heights), np.zeros(rows.shape[1])
+    rule, extra = Rule(np.int64(EUCLIDEAN), 2.0, heights[:0]), math.sqrt((heights**2).sum())  # type: ignore[arg-type]
     found = np.empty(len(rows))
     for at in range(len(rows)):
-        found[at] = distance(np.int64(EUCLIDEAN), origin, rows[at], 1.0, rows[at])  # type: ignore[arg-type]
+        row = rows[at, :numbers]
+        found[at] = math.hypot(distance(rule, origin, 1.0, row, 1.0, row, np.inf), extra)
     return found

@@ -18,13 +18,16 @@ BUILD = f"{zlib.crc32(_SOURCES + FORM.name.encode()):08x}"
 
 # Sums may be reordered, so that they vectorise. Only for finite values in the screens.
 _RELAXED = {"reassoc", "contract", "nsz", "nnan"}
+_COMMON = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_INNER = _COMMON | {"_nrt": False, "no_cpython_wrapper": True}
+INLINED = _INNER | {"forceinline": True}
 
 
 def _compile(function: Function, **options: Any) -> Function:
     # numba's cache notices edits to a kernel's own file only. It names its files after the
     # function, so with BUILD in the name an edit to any kernel or intrinsic is noticed.
     function.__qualname__ += f"_{BUILD}"
-    compiled = numba.njit(nogil=True, error_model="numpy", **options)(function)
+    compiled = numba.njit(**options)(function)
     with contextlib.suppress(RuntimeError):  # nowhere to write: compile in each process
         compiled.enable_caching()
     return cast(Function, compiled)
@@ -32,19 +35,19 @@ def _compile(function: Function, **options: Any) -> Function:
 
 def kernel(function: Function) -> Function:
     """Compiles a function that Python calls, or that allocates."""
-    return _compile(function, no_cfunc_wrapper=True)
+    return _compile(function, **_COMMON)
 
 
-def inner(function: Function, **options: Any) -> Function:
+def inner(function: Function) -> Function:
     """Compiles a function that only kernels call. It cannot allocate, and counts no references."""
-    return _compile(function, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)
+    return _compile(function, **_INNER)
 
 
 def inlined(function: Function) -> Function:
     """An `inner` function small enough, or hot enough, to be merged into its callers."""
-    return inner(function, forceinline=True)
+    return _compile(function, **INLINED)
 
 
 def relaxed(function: Function) -> Function:
     """An `inner` function whose floating-point sums may be taken in any order."""
-    return inner(function, fastmath=_RELAXED)
+    return _compile(function, **_INNER, fastmath=_RELAXED)

@@ -1,21 +1,32 @@
 """The euclidean scan: code the queries, visit cells nearest first, and shortlist the survivors."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from knnd.values import Array
-from knnd_server.search.kernels import codes, heaps, screen
+from knnd_server.search.kernels import codes, screen
 from knnd_server.search.kernels.codes import TILE, Tiles
 from knnd_server.search.kernels.jit import inlined, inner, kernel
 from knnd_server.search.kernels.placing import FAR, place
 from knnd_server.search.kernels.products import BLOCK, multiply
-from knnd_server.search.kernels.shortlists import Shortlists, close_lists, offer, open_lists
+from knnd_server.search.kernels.shortlists import Shortlists, close_lists, insert, offer, open_lists, to_bits
 
 _VISITORS = 128  # queries that go through a cell together, so that their codes stay in the cache
 _NEAR = 6  # cells visited in order of distance; after them the radius is close to final
+
+
+class Effort(NamedTuple):
+    """The share of each part of the bound that is believed. With all at 1, the scan is exact."""
+
+    cells: float
+    """Of a cell's radius."""
+    tails: float
+    errors: float
+    stages: int
+    """How many stages are multiplied. The rest count as tail."""
 
 
 class Queries(NamedTuple):
@@ -28,15 +39,16 @@ class Queries(NamedTuple):
 
 
 @inner
-def _encode(tiles: Tiles, head: Array, square: float, queries: Queries, q: int) -> None:
+def _encode(tiles: Tiles, effort: Effort, head: Array, square: float, queries: Queries, q: int) -> None:
     query_codes, terms, openings = queries.coded
-    edges, own = tiles.edges, query_codes[q]
-    dropped = codes.dropped_square(tiles, head, square)
+    edges, own = tiles.edges[: effort.stages + 1], query_codes[q]
+    dropped = codes.dropped_square(head[: edges[-1]], tiles.dimensions, square, tiles.slack)
     error, _ = codes.quantise(
         head, edges, dropped, codes.QUERY_PEAK, codes.QUERY_LIMIT, own, terms[q, screen.STAGES :]
     )
-    terms[q, screen.ERROR] = error
-    for stage in range(len(edges) - 1):
+    terms[q, screen.ERROR] = error * effort.errors
+    for stage in range(effort.stages):
+        terms[q, screen.STAGES + 2 * stage + 1] *= effort.tails
         openings[q, stage] = codes.opening_sum(own[edges[stage] : edges[stage + 1]])
     rounding = tiles.slack * square + codes.UNDERFLOW
     queries.rounding[q] = rounding
@@ -49,8 +61,9 @@ def _encode(tiles: Tiles, head: Array, square: float, queries: Queries, q: int) 
 
 
 @kernel
-def _prepare(tiles: Tiles, rows: Array, lengths: Array, centre: Array, scale: float) -> Queries:
-    count, width, stages = len(rows), tiles.edges[-1], len(tiles.edges) - 1
+def _prepare(tiles: Tiles, effort: Effort, rows: Array, lengths: Array, centre: Array, scale: float) -> Queries:
+    count, width, stages = len(rows), tiles.edges[effort.stages], effort.stages
+    basis = tiles.basis[: (max(width, tiles.centres.shape[1]) + TILE - 1) // TILE]
     queries = Queries(
         (
             np.empty((count, width), np.int8),
@@ -60,30 +73,31 @@ def _prepare(tiles: Tiles, rows: Array, lengths: Array, centre: Array, scale: fl
         np.empty((count, len(tiles.centres) * TILE), np.float32),
         np.empty(count, np.float32),
     )
-    placed = np.zeros((min(count, BLOCK), max(rows.shape[1], width)), np.float32)
-    heads = np.empty((len(placed), len(tiles.basis) * TILE), np.float32)
-    if len(tiles.basis) == 0:
+    placed = np.zeros((min(count, BLOCK), max(rows.shape[1], tiles.edges[-1])), np.float32)
+    heads = np.empty((len(placed), len(basis) * TILE), np.float32)
+    if len(basis) == 0:
         heads = placed
     for first in range(0, count, BLOCK):
         last = min(first + BLOCK, count)
         squares = place(rows[first:last], lengths[first:last], centre, scale, placed)
-        if len(tiles.basis):
-            multiply(placed[: last - first], tiles.basis, heads)
+        if len(basis):
+            multiply(placed[: last - first], basis, heads)
         multiply(heads[: last - first], tiles.centres, queries.to_cells[first:last])
         for q in range(first, last):
-            _encode(tiles, heads[q - first], squares[q - first], queries, q)
+            _encode(tiles, effort, heads[q - first], squares[q - first], queries, q)
     return queries
 
 
 @inlined
-def _set_radius(terms: Array, q: int, radius: float) -> None:
-    terms[q, screen.RADIUS] = radius
+def _set_radius(terms: Array, q: int, radius: float, effort: Effort) -> None:
+    terms[q, screen.RADIUS] = radius * effort.errors
     terms[q, screen.HALF_SQUARE] = np.float32(0.5) * radius * radius
 
 
 @inner
 def _visit(
     tiles: Tiles,
+    effort: Effort,
     cell: int,
     visitors: Array,
     queries: Queries,
@@ -93,18 +107,19 @@ def _visit(
 ) -> None:
     """Screens one cell for those of the listed queries whose radius reaches into it."""
     terms, points = queries.coded[1], tiles.terms
-    count = 0
+    reach = np.float32(tiles.spreads[cell] * effort.cells if effort.cells < 1 else tiles.radii[cell])
+    last_tail, count = codes.STAGES + 2 * effort.stages - 1, 0
     for q in visitors:
         to_cell = queries.to_cells[q, cell]
         visitors[count] = q
-        count += to_cell <= (lists.radii[q] + tiles.radii[cell]) ** 2
+        count += to_cell <= (lists.radii[q] + reach) ** 2
     live, masks, partials = survivors
     for first in range(0, count, _VISITORS):
         group = visitors[first : min(first + _VISITORS, count)]
         for q in group:
             terms[q, screen.TO_CELL] = np.float32(0.5) * queries.to_cells[q, cell]
             queries.to_cells[q, cell] = np.inf
-            _set_radius(terms, q, lists.radii[q])
+            _set_radius(terms, q, lists.radii[q], effort)
         for tile in range(tiles.starts[cell], tiles.starts[cell + 1]):
             for at in range(screen.screen_tile(tiles, tile, queries.coded, group, survivors)):
                 q, mask = live[at], masks[at]
@@ -116,26 +131,30 @@ def _visit(
                         continue
                     # The squared distance to the coded point is within `doubt` above `least`.
                     error = points[codes.ERROR, slot]
-                    tails = terms[q, -1] * points[-1, slot]
+                    tails = terms[q, -1] * points[last_tail, slot]
                     least = 2 * (partials[at, lane] - tails) + error * error
+                    error *= np.float32(effort.errors)
                     doubt = 4 * (tails + terms[q, screen.ERROR] * points[codes.LENGTH, slot])
                     doubt += 2 * (queries.rounding[q] + points[codes.ROUNDING, slot])
                     lower = np.float32(math.sqrt(max(least, 0.0)) - error)
                     upper = np.float32(math.sqrt(max(least + doubt, 0.0)) + error)
                     offer(lists, q, tiles.rows[slot], lower, upper)
-                _set_radius(terms, q, lists.radii[q])
+                _set_radius(terms, q, lists.radii[q], effort)
 
 
 @kernel
 def _nearest_cells(to_cells: Array, cells: int, count: int) -> Array:
-    nearest = np.empty((len(to_cells), count), np.int32)
-    keys = np.empty(count, np.float32)
+    """Roughly: the last bits of each distance make way for the cell's number."""
+    nearest, keys = np.empty((len(to_cells), count), np.int32), np.empty(16, np.int32)
+    low = 1
+    while low < cells:
+        low *= 2
     for q in range(len(to_cells)):
-        size = 0
+        keys[:] = 2**31 - 1
         for cell in range(cells):
-            if size < count or to_cells[q, cell] < keys[0]:
-                size = heaps.keep_first(keys, nearest[q], size, to_cells[q, cell], np.int32(cell))
-        heaps.sort(keys, nearest[q], size)
+            insert(keys, 16, np.int32(to_bits(to_cells[q, cell]) & -low | cell))
+        for at in range(count):
+            nearest[q, at] = keys[at] & (low - 1)
     return nearest
 
 
@@ -158,7 +177,8 @@ def _group_by_cell(wanted: Array, cells: int) -> tuple[Array, Array]:
 
 @kernel
 def scan(
-    tiles: Tiles,
+    fields: tuple[Any, ...],
+    shares: tuple[float, float, float, int],
     rows: Array,
     lengths: Array,
     centre: Array,
@@ -166,10 +186,14 @@ def scan(
     k: int,
     width: int,
     allowed: Array,
-) -> tuple[Array, Array, Array]:
-    """Up to `width` candidates a query, their lower bounds, and a floor under all the rest."""
+) -> tuple[Array, Array, Array, Array]:
+    """Up to `width` candidates a query, their lower bounds, a floor under all the rest, and the
+    queries in order of nearest cell.
+    """
+    # Plain tuples, since numba takes much longer to recognise named ones on each call.
+    tiles, effort = Tiles(*fields), Effort(*shares)
     count, cells = len(rows), len(tiles.radii)
-    queries = _prepare(tiles, rows, lengths, centre, scale)
+    queries = _prepare(tiles, effort, rows, lengths, centre, scale)
     lists = open_lists(count, k, width)
     room = _VISITORS + screen.GROUP
     survivors = (
@@ -180,18 +204,19 @@ def scan(
 
     near = min(_NEAR, cells)
     nearest = _nearest_cells(queries.to_cells, cells, near)
+    order, _ = _group_by_cell(nearest[:, :1], cells)
     for first, last in ((0, 1), (1, near)):
         visitors, bounds = _group_by_cell(nearest[:, first:last], cells)
         for cell in range(cells):
             if bounds[cell] < bounds[cell + 1]:
                 wanting = visitors[bounds[cell] : bounds[cell + 1]]
-                _visit(tiles, cell, wanting, queries, allowed, lists, survivors)
+                _visit(tiles, effort, cell, wanting, queries, allowed, lists, survivors)
     everyone = np.empty(count, np.int32)
     for cell in range(cells):
         for q in range(count):
             everyone[q] = q
-        _visit(tiles, cell, everyone, queries, allowed, lists, survivors)
+        _visit(tiles, effort, cell, everyone, queries, allowed, lists, survivors)
 
     floors = np.empty(count)
     close_lists(lists, floors)
-    return lists.rows, lists.lowers, floors
+    return lists.rows, lists.lowers, floors, order

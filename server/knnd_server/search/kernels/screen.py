@@ -135,7 +135,7 @@ def screen_tile(
     query_codes, terms, openings = coded
     live, masks, partials = survivors
     slots, count = len(tiles.rows), len(visitors)
-    for stage in range(len(tiles.edges) - 1):
+    for stage in range(openings.shape[1]):
         first = tiles.edges[stage]
         width = tiles.edges[stage + 1] - first
         points = (

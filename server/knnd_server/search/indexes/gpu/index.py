@@ -67,7 +67,7 @@ class _Share:
         self._resident: list[Slab] = []
         self._streamed: list[Slab] = []
         with self._selected():
-            euclidean = device.fused and points.metric != "manhattan"
+            euclidean = device.fused and points.metric.name != "manhattan"
             self._fused = euclidean and trust.kernel_works(self._where, points.dimensions)
             room, step = device.resident_bytes, self._slab_rows(device.work_bytes * 2)
             for first in range(0, len(rows), step):
@@ -176,7 +176,7 @@ class TorchIndex(Screen):
         placed, squares = self._frame.place(queries)
 
         def search(share: _Share) -> Candidates:
-            return share.search(placed, squares, queries.metric, k, width, allowed)
+            return share.search(placed, squares, queries.metric.name, k, width, allowed)
 
         if len(self._shares) == 1:
             found = [search(self._shares[0])]

@@ -1,0 +1,60 @@
+"""Models fitted on a sparse matrix."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from knnd.errors import InvalidInput
+from knnd.settings import Settings
+from knnd.values import Features, Sparse
+from knnd_server.features.base import Encoding, form_of
+from knnd_server.features.checks import check_finite, refuse_zero_vector
+from knnd_server.search.metrics import Metric
+from knnd_server.search.sparse_points import SparsePoints, owners
+
+
+def check_sparse_settings(settings: Settings, what: str) -> None:
+    if settings.metric == "haversine":
+        raise InvalidInput(f"the haversine metric needs two columns of numbers, not {what}")
+    if settings.scale != "none":
+        raise InvalidInput(f"{what} cannot be scaled; leave scale at none")
+
+
+@dataclass(frozen=True)
+class SparseEncoding(Encoding):
+    metric: str
+    p: float
+    width: int
+
+    @classmethod
+    def fit(cls, matrix: Sparse, settings: Settings) -> "SparseEncoding":
+        check_sparse_settings(settings, "a sparse matrix")
+        return cls(settings.metric, settings.p, matrix.width)
+
+    @property
+    def dimensions(self) -> int:
+        return self.width
+
+    def select(self, features: Features, first_row: int) -> Sparse:
+        if isinstance(features, np.ndarray) and features.ndim == 2:
+            rows, columns = features.nonzero()
+            offsets = rows.searchsorted(np.arange(len(features) + 1))
+            width = features.shape[1] if len(features) else self.width
+            features = Sparse(offsets, columns, features[rows, columns], width)
+        if not isinstance(features, Sparse):
+            raise InvalidInput(f"this model takes a sparse matrix or an array, not {form_of(features)}")
+        if features.width != self.width:
+            raise InvalidInput(f"this model takes {self.width} columns, not {features.width}")
+        return dataclasses.replace(features, values=features.values.astype(np.float64, copy=False))
+
+    def encode(self, selected: Sparse, first_row: int) -> SparsePoints:
+        check_finite(
+            selected.values,
+            "the points",
+            locate=lambda at: f"row {first_row + owners(selected)[at]}, column {selected.columns[at]}",
+        )
+        points = SparsePoints.of(selected, Metric.named(self.metric, self.p))
+        if self.metric == "cosine":
+            refuse_zero_vector(np.diff(points.values.offsets), first_row)
+        return points

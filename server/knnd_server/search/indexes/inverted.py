@@ -1,0 +1,34 @@
+"""The `scan` index for sparse rows: only the columns that a query has are read."""
+
+import numpy as np
+
+from knnd.values import Array
+from knnd_server.search.indexes.base import Candidates, Index, Recipe, State
+from knnd_server.search.kernels.sparse import Csr, scan_lists
+from knnd_server.search.sparse_points import SparsePoints, owners, row_sums
+
+
+def _sizes(points: SparsePoints) -> Array:
+    if points.metric.name == "cosine":  # an empty row too is as far from others as a unit one
+        return np.ones(len(points))
+    with np.errstate(over="ignore"):
+        return row_sums(points.values, np.abs(points.values.values) ** points.metric.power)
+
+
+class InvertedIndex(Index):
+    block = 512
+
+    def __init__(self, points: SparsePoints, recipe: Recipe, saved: State | None) -> None:
+        matrix = points.values
+        order = np.argsort(matrix.columns, kind="stable")
+        self._columns, starts = np.unique(matrix.columns[order], return_index=True)
+        self._lists = Csr(np.append(starts, len(order)), owners(matrix)[order], matrix.values[order])
+        self._sizes = _sizes(points)
+
+    def candidates(self, queries: SparsePoints, k: int, width: int, allowed: Array) -> Candidates:  # type: ignore[override]
+        matrix = queries.values
+        places = self._columns.searchsorted(matrix.columns)
+        places[np.append(self._columns, -1)[places] != matrix.columns] = -1
+        asked, power = Csr(matrix.offsets, places, matrix.values), int(queries.metric.power)
+        rows, bounds = scan_lists(self._lists, self._sizes, asked, _sizes(queries), power, width, allowed)
+        return Candidates(rows, bounds[:, -1].copy())
