@@ -24,7 +24,7 @@ from knnd.errors import (
     Unavailable,
 )
 from knnd.local import embedded
-from knnd.messages import ModelInfo, Neighbors, Output
+from knnd.messages import Evaluation, ModelInfo, Neighbors, Output, Suspects
 from knnd.settings import Settings
 from knnd.tls import Tls
 from knnd.values import Rows
@@ -38,6 +38,7 @@ __all__ = [
     "Denied",
     "EmptyModel",
     "Error",
+    "Evaluation",
     "Full",
     "InvalidInput",
     "Model",
@@ -48,6 +49,7 @@ __all__ = [
     "Overloaded",
     "Rows",
     "Settings",
+    "Suspects",
     "Tls",
     "Unauthenticated",
     "Unavailable",

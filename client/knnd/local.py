@@ -34,6 +34,8 @@ class ServerOptions:
     metrics_port: int | None = None
     max_queue: int = 128
     max_memory: int | None = None
+    dask: str | None = None
+    read_only: bool = False
 
 
 class RunningServer(Protocol):

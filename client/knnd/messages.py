@@ -23,6 +23,16 @@ class ColumnInfo:
 
 
 @dataclass(frozen=True)
+class Tuning:
+    """A score before and after tuning, on rows that tuning never saw."""
+
+    measure: str = ""
+    rows: int = 0
+    before: float = 0.0
+    after: float = 0.0
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     """A model as it stands. Its settings can be read directly too, as in `info.k`."""
 
@@ -40,6 +50,10 @@ class ModelInfo:
     damage: str = ""
     measured_recall: float | None = None
     recall_samples: int = 0
+    tuning: Tuning | None = None
+    form: str = ""
+    id_kind: str = ""
+    tag_kinds: tuple[str, ...] = ()
 
     def __getattr__(self, name: str) -> Any:
         if name not in OPTIONS:
@@ -85,6 +99,11 @@ class Output(enum.IntEnum):
     PREDICTION = 1
     PROBABILITIES = 2
     NEIGHBORS = 3
+    SET = 4
+    INTERVAL = 5
+    NOVELTY = 6
+    DENSITY = 7
+    WITHIN = 8
 
 
 @dataclass(frozen=True)
@@ -104,6 +123,10 @@ class QueryRequest:
     where: tuple[Condition, ...] = ()
     classes_key: str = ""
     recall: float | None = None
+    coverage: float | None = None
+    method: str | None = None
+    bandwidth: float | None = None
+    radius: float | None = None
 
 
 @dataclass(frozen=True)
@@ -124,6 +147,13 @@ class QueryResponse:
     classes: Column | None = None
     classes_key: str = ""
     revision: str = ""
+    sets: Array | None = None
+    low: Array | None = None
+    high: Array | None = None
+    novelty: Array | None = None
+    log_density: Array | None = None
+    counts: Array | None = None
+    truncated: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -158,6 +188,7 @@ class GetPointsRequest:
     ids: Column | None = None
     total_rows: int = 0
     where: tuple[Condition, ...] = ()
+    sample: int = 0
 
 
 @dataclass(frozen=True)
@@ -169,6 +200,105 @@ class GetPointsResponse:
 class BackupResponse:
     path: str = ""
     data: bytes = b""
+
+
+@dataclass(frozen=True)
+class CopyModelRequest:
+    source: str = ""
+    model: str = ""
+    request_id: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+    replace: bool = False
+    condense: bool = False
+
+
+@dataclass(frozen=True)
+class Condensation:
+    """What condensing kept, and the accuracy with and without it on rows that played no part."""
+
+    rows_before: int = 0
+    rows_kept: int = 0
+    accuracy_before: float = 0.0
+    accuracy_after: float = 0.0
+    rows_tested: int = 0
+
+
+@dataclass(frozen=True)
+class CopyModelResponse:
+    info: ModelInfo
+    condensation: Condensation | None = None
+
+
+@dataclass(frozen=True)
+class CalibrateRequest:
+    model: str = ""
+    rows: Rows | None = None
+    total_rows: int = 0
+
+
+@dataclass(frozen=True)
+class EvaluateRequest(CalibrateRequest):
+    max_k: int = 0
+    baselines: bool = False
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """Another learner's accuracy or RMSE."""
+
+    name: str = ""
+    score: float = 0.0
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """How well a model predicts. docs/insight.md explains each field."""
+
+    method: str = ""
+    rows: int = 0
+    k: int = 0
+    weights: str = ""
+    accuracy: float | None = None
+    rmse: float | None = None
+    mae: float | None = None
+    r2: float | None = None
+    ks: Array | None = None
+    weightings: tuple[str, ...] = ()
+    errors: Array | None = None
+    best_k: int = 0
+    best_weights: str = ""
+    root_n: float = 0.0
+    classes: Column | None = None
+    confusion: Array | None = None
+    precision: Array | None = None
+    recall: Array | None = None
+    support: Array | None = None
+    duplicates: int = 0
+    unseen_labels: Column | None = None
+    contrast: float | None = None
+    baselines: tuple[Baseline, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class FindSuspectsRequest:
+    model: str = ""
+    k: int | None = None
+
+
+@dataclass(frozen=True)
+class Suspects:
+    """Points whose neighbours vote for another label, the most doubtful first."""
+
+    ids: Column
+    labels: Column
+    suggested: Column
+    shares: Array
+    """Of the vote, for the label that each has."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
 
 
 @dataclass(frozen=True)
@@ -198,6 +328,10 @@ DELETE_POINTS = Rpc("DeletePoints", DeletePointsRequest, DeletePointsResponse, "
 GET_POINTS = Rpc("GetPoints", GetPointsRequest, GetPointsResponse, "ids", slow=True)
 COMPACT_MODEL = Rpc("CompactModel", ModelRequest, Empty, writes=True, slow=True)
 BACKUP = Rpc("Backup", Empty, BackupResponse, slow=True)
+COPY_MODEL = Rpc("CopyModel", CopyModelRequest, CopyModelResponse, writes=True, slow=True)
+EVALUATE = Rpc("Evaluate", EvaluateRequest, Evaluation, "rows", slow=True)
+CALIBRATE = Rpc("Calibrate", CalibrateRequest, Empty, "rows", writes=True, slow=True)
+FIND_SUSPECTS = Rpc("FindSuspects", FindSuspectsRequest, Suspects, slow=True)
 RPCS = [value for value in list(globals().values()) if isinstance(value, Rpc)]
 
 

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,17 +10,44 @@ import numpy as np
 from knnd import inputs
 from knnd import messages as m
 from knnd.calls import Call, operation, single
-from knnd.errors import InvalidInput
+from knnd.errors import InvalidInput, show
 from knnd.messages import ModelInfo, Neighbors, Output, QueryResponse
 from knnd.outputs import merge, presented
 from knnd.settings import checked
-from knnd.values import Array, Rows, count_rows, size_in_bytes
+from knnd.values import Array, Rows, count_rows, size_in_bytes, take
 
 Result = TypeVar("Result")
 Where = Mapping[str, Any] | None
 
 # A small query goes as one message, which is quicker than opening a stream.
 _UNARY_ROWS, _UNARY_BYTES, _UNARY_NEIGHBORS = 256, 1 << 20, 1 << 16
+
+
+_EXTRAS = {"coverage": float, "bandwidth": float, "radius": float, "method": str}
+
+
+def _plain(name: str, value: Any) -> Any:
+    try:
+        return None if value is None else _EXTRAS[name](value)
+    except (TypeError, ValueError):
+        raise InvalidInput(f"{name} must be a number, not {show(value)}") from None
+
+
+@dataclass(frozen=True)
+class Within(Neighbors):
+    """One query's neighbours within a radius, nearest first."""
+
+    truncated: bool = False
+    """Whether there were more than the limit."""
+
+
+def _ragged(reply: QueryResponse) -> list[Within]:
+    assert reply.counts is not None and reply.truncated is not None
+    fields, ends = vars(presented(reply.neighbors)).values(), reply.counts.cumsum().tolist()
+    return [
+        Within(*(take(field, slice(first, last)) for field in fields), cut)  # type: ignore[call-arg,arg-type]
+        for first, last, cut in zip([0, *ends], ends, reply.truncated.tolist(), strict=False)
+    ]
 
 
 def request_id() -> str:
@@ -44,6 +72,8 @@ class BaseModel:
         self.name, self._k = info.name, info.settings.k
         self.revision = info.revision
         """The revision of the data that gave the latest reply."""
+        self.condensation: m.Condensation | None = None
+        """On the handle that `condense` returns."""
         self._classes: tuple[str, Array | None] = "", presented(info.classes)
 
     def __repr__(self) -> str:
@@ -62,15 +92,17 @@ class BaseModel:
         pick: Callable[[QueryResponse], Result],
     ) -> Call[Result]:
         where = inputs.as_conditions(options.pop("where", None))
+        extras = {name: _plain(name, options.pop(name)) for name in _EXTRAS if name in options}
         for name in options.keys() - {"k", "weights", "recall"}:
             raise InvalidInput(f"a query takes k, weights, recall and where, not {name!r}")
         points, (key, classes) = inputs.as_features(Q), self._classes
         request = m.QueryRequest(
-            self.name, points, outputs, where=where, classes_key=key, **checked(options)
+            self.name, points, outputs, where=where, classes_key=key, **checked(options), **extras
         )
         count = count_rows(points)
         small = (
             count <= _UNARY_ROWS
+            and Output.DENSITY not in outputs
             and count * (request.k or self._k) <= _UNARY_NEIGHBORS
             and size_in_bytes(points) <= _UNARY_BYTES
         )
@@ -104,6 +136,91 @@ class BaseModel:
         return self._query(Q, (Output.NEIGHBORS,), options, lambda r: presented(r.neighbors))
 
     @operation
+    def within(self, Q: Any, radius: float, limit: int = 1000, **options: Any) -> Call[list[Within]]:
+        """For each row, the stored points no farther than the radius: at most the nearest `limit`."""
+        return self._query(Q, (Output.WITHIN,), options | {"k": limit, "radius": radius}, _ragged)
+
+    @operation
+    def predict_set(self, Q: Any, coverage: float = 0.9, **options: Any) -> Call[list[list[Any]]]:
+        """For each row, labels that include the true one in about this share of rows."""
+
+        def pick(reply: QueryResponse) -> list[list[Any]]:
+            return [reply.classes[inside].tolist() for inside in reply.sets]  # type: ignore[index,union-attr]
+
+        return self._query(Q, (Output.SET,), options | {"coverage": coverage}, pick)
+
+    @operation
+    def predict_interval(self, Q: Any, coverage: float = 0.9, **options: Any) -> Call[tuple[Array, Array]]:
+        """(low, high), which hold the true target in about this share of rows."""
+        options["coverage"] = coverage
+        return self._query(Q, (Output.INTERVAL,), options, lambda r: (presented(r.low), presented(r.high)))
+
+    @operation
+    def novelty(self, Q: Any, **options: Any) -> Call[Array]:
+        """A p-value for each row. A small one means that it is unlike the stored points."""
+        return self._query(Q, (Output.NOVELTY,), options, lambda r: presented(r.novelty))
+
+    @operation
+    def density(
+        self, Q: Any, method: str = "gaussian", bandwidth: float | None = None, log: bool = False, **options: Any
+    ) -> Call[Array]:
+        """The density at each row, by `gaussian`, `naive`, `histogram` or `knn`.
+
+        The bandwidth defaults to Scott's rule. In many dimensions only the log stays in range.
+        """
+
+        def pick(reply: QueryResponse) -> Array:
+            logs: Array = presented(reply.log_density)
+            return logs if log else np.exp(logs)
+
+        return self._query(Q, (Output.DENSITY,), options | {"method": method, "bandwidth": bandwidth}, pick)
+
+    @operation
+    def evaluate(
+        self, X: Any = None, *, labels: Any = None, targets: Any = None, max_k: int = 0, baselines: bool = False
+    ) -> Call[m.Evaluation]:
+        """How well the model predicts these rows or, with none, its own by leave-one-out.
+
+        max_k
+            How far to follow the error against k. Default: a little past the root of the count.
+        baselines
+            Whether to try scikit-learn's other learners too, on one split.
+        """
+        rows = None if X is None else inputs.as_rows(X, labels, targets, None, None)
+        request = m.EvaluateRequest(self.name, rows, len(rows or ()), int(max_k), bool(baselines))
+        return single(m.EVALUATE, request, presented)
+
+    @operation
+    def calibrate(self, X: Any, *, labels: Any = None, targets: Any = None) -> Call[None]:
+        """Has sets, intervals and novelty rest on these held-out rows. None restores leave-one-out."""
+        rows = None if X is None else inputs.as_rows(X, labels, targets, None, None)
+        return single(m.CALIBRATE, m.CalibrateRequest(self.name, rows, len(rows or ())), lambda _: None)
+
+    @operation
+    def suspects(self, k: int | None = None) -> Call[m.Suspects]:
+        """Stored points that are probably mislabelled, judged by k neighbours (default 7)."""
+        return single(m.FIND_SUSPECTS, m.FindSuspectsRequest(self.name, **checked({"k": k})), presented)
+
+    def _copy(self, name: str, replace: bool, condense: bool, options: dict[str, Any]) -> Call[Any]:
+        def finish(reply: m.CopyModelResponse) -> Any:
+            copy = type(self)(self._run, reply.info)
+            copy.condensation = reply.condensation
+            return copy
+
+        request = m.CopyModelRequest(self.name, str(name), request_id(), checked(options), replace, condense)
+        return single(m.COPY_MODEL, request, finish)
+
+    @operation
+    def copy(self, name: str, *, replace: bool = False, **options: Any) -> Call[Any]:
+        """A new model with the same points and encoding. Options can change k, weights and the index."""
+        return self._copy(name, replace, False, options)
+
+    @operation
+    def condense(self, name: str, *, replace: bool = False, **options: Any) -> Call[Any]:
+        """A new model of only the points that the decisions need. Its `condensation` says what was lost."""
+        return self._copy(name, replace, True, options)
+
+    @operation
     def query(self, Q: Any, outputs: Iterable[Output], **options: Any) -> Call[QueryResponse]:
         """Several outputs from one search, with the classes and revision that gave them."""
         return self._query(Q, tuple(outputs), options, presented)
@@ -131,11 +248,11 @@ class BaseModel:
         return single(m.DELETE_POINTS, request, lambda reply: reply.deleted)
 
     @operation
-    def get(self, ids: Any = None, *, where: Where = None) -> Call[Rows]:
-        """Points as they were given: those with these ids, or all that pass `where`."""
+    def get(self, ids: Any = None, *, where: Where = None, sample: int = 0) -> Call[Rows]:
+        """Points as they were given: those with these ids, or all that pass `where`, or a sample of those."""
         listed = None if ids is None else inputs.as_values(ids, "ids")
         count = 0 if listed is None else len(listed)
-        request = m.GetPointsRequest(self.name, listed, count, inputs.as_conditions(where))
+        request = m.GetPointsRequest(self.name, listed, count, inputs.as_conditions(where), int(sample))
         return Call(
             m.GET_POINTS, request, lambda replies: presented(Rows.join([r.rows for r in replies]))
         )

@@ -83,6 +83,7 @@ class Settings:
     ignore: tuple[str, ...] = _columns("Columns to leave out")
     categorical: tuple[str, ...] = _columns("Columns to treat as categories")
     numeric: tuple[str, ...] = _columns("Columns to treat as numbers")
+    answer_names: tuple[str, ...] = _columns("What the labels or targets are called in files")
     date_format: str = _option("", "How dates are written, as in %d/%m/%Y", "a strptime format")
 
     # For experts. 0 leaves the choice to knnd.
@@ -101,6 +102,8 @@ class Settings:
         return cls(**{"recall": 0.95 if named.get("index") in APPROXIMATE_ONLY else 1.0} | dict(named))
 
 
+INDEX_OPTIONS = ("index", "recall", "device", "shards", "nbits", "hnsw_m", "nlist", "nprobe", "ef_search", "candidates")
+"""Those that change how neighbours are found, and not which ones are right."""
 OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in dataclasses.fields(Settings)}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from knnd.local import RunningServer, ServerOptions
 from knnd.messages import Rpc, Transport
-from knnd_server.models.service import Service
+from knnd_server.service.service import Service
 from knnd_server.store.directory import Directory
 
 _lock = threading.Lock()

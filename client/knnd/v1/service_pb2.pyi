@@ -13,13 +13,23 @@ class Output(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     OUTPUT_PREDICTION: _ClassVar[Output]
     OUTPUT_PROBABILITIES: _ClassVar[Output]
     OUTPUT_NEIGHBORS: _ClassVar[Output]
+    OUTPUT_SET: _ClassVar[Output]
+    OUTPUT_INTERVAL: _ClassVar[Output]
+    OUTPUT_NOVELTY: _ClassVar[Output]
+    OUTPUT_DENSITY: _ClassVar[Output]
+    OUTPUT_WITHIN: _ClassVar[Output]
 OUTPUT_UNSPECIFIED: Output
 OUTPUT_PREDICTION: Output
 OUTPUT_PROBABILITIES: Output
 OUTPUT_NEIGHBORS: Output
+OUTPUT_SET: Output
+OUTPUT_INTERVAL: Output
+OUTPUT_NOVELTY: Output
+OUTPUT_DENSITY: Output
+OUTPUT_WITHIN: Output
 
 class Settings(_message.Message):
-    __slots__ = ("k", "weights", "metric", "scale", "index", "device", "p", "text", "recall", "tune", "class_weights", "shards", "ignore", "categorical", "numeric", "date_format", "nbits", "hnsw_m", "nlist", "nprobe", "ef_search", "candidates")
+    __slots__ = ("k", "weights", "metric", "scale", "index", "device", "p", "text", "recall", "tune", "class_weights", "shards", "ignore", "categorical", "numeric", "date_format", "nbits", "hnsw_m", "nlist", "nprobe", "ef_search", "candidates", "answer_names")
     K_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     METRIC_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +52,7 @@ class Settings(_message.Message):
     NPROBE_FIELD_NUMBER: _ClassVar[int]
     EF_SEARCH_FIELD_NUMBER: _ClassVar[int]
     CANDIDATES_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_NAMES_FIELD_NUMBER: _ClassVar[int]
     k: int
     weights: str
     metric: str
@@ -64,7 +75,8 @@ class Settings(_message.Message):
     nprobe: int
     ef_search: int
     candidates: int
-    def __init__(self, k: _Optional[int] = ..., weights: _Optional[str] = ..., metric: _Optional[str] = ..., scale: _Optional[str] = ..., index: _Optional[str] = ..., device: _Optional[str] = ..., p: _Optional[float] = ..., text: _Optional[str] = ..., recall: _Optional[float] = ..., tune: bool = ..., class_weights: _Optional[str] = ..., shards: _Optional[int] = ..., ignore: _Optional[_Iterable[str]] = ..., categorical: _Optional[_Iterable[str]] = ..., numeric: _Optional[_Iterable[str]] = ..., date_format: _Optional[str] = ..., nbits: _Optional[int] = ..., hnsw_m: _Optional[int] = ..., nlist: _Optional[int] = ..., nprobe: _Optional[int] = ..., ef_search: _Optional[int] = ..., candidates: _Optional[int] = ...) -> None: ...
+    answer_names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, k: _Optional[int] = ..., weights: _Optional[str] = ..., metric: _Optional[str] = ..., scale: _Optional[str] = ..., index: _Optional[str] = ..., device: _Optional[str] = ..., p: _Optional[float] = ..., text: _Optional[str] = ..., recall: _Optional[float] = ..., tune: bool = ..., class_weights: _Optional[str] = ..., shards: _Optional[int] = ..., ignore: _Optional[_Iterable[str]] = ..., categorical: _Optional[_Iterable[str]] = ..., numeric: _Optional[_Iterable[str]] = ..., date_format: _Optional[str] = ..., nbits: _Optional[int] = ..., hnsw_m: _Optional[int] = ..., nlist: _Optional[int] = ..., nprobe: _Optional[int] = ..., ef_search: _Optional[int] = ..., candidates: _Optional[int] = ..., answer_names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ColumnInfo(_message.Message):
     __slots__ = ("name", "kind", "note", "weight")
@@ -78,8 +90,20 @@ class ColumnInfo(_message.Message):
     weight: float
     def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., note: _Optional[str] = ..., weight: _Optional[float] = ...) -> None: ...
 
+class Tuning(_message.Message):
+    __slots__ = ("measure", "rows", "before", "after")
+    MEASURE_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    BEFORE_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    measure: str
+    rows: int
+    before: float
+    after: float
+    def __init__(self, measure: _Optional[str] = ..., rows: _Optional[int] = ..., before: _Optional[float] = ..., after: _Optional[float] = ...) -> None: ...
+
 class ModelInfo(_message.Message):
-    __slots__ = ("name", "task", "count", "dimensions", "settings", "index", "device", "classes", "columns", "tags", "revision", "damage", "measured_recall", "recall_samples")
+    __slots__ = ("name", "task", "count", "dimensions", "settings", "index", "device", "classes", "columns", "tags", "revision", "damage", "measured_recall", "recall_samples", "tuning", "form", "id_kind", "tag_kinds")
     NAME_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
@@ -94,6 +118,10 @@ class ModelInfo(_message.Message):
     DAMAGE_FIELD_NUMBER: _ClassVar[int]
     MEASURED_RECALL_FIELD_NUMBER: _ClassVar[int]
     RECALL_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    TUNING_FIELD_NUMBER: _ClassVar[int]
+    FORM_FIELD_NUMBER: _ClassVar[int]
+    ID_KIND_FIELD_NUMBER: _ClassVar[int]
+    TAG_KINDS_FIELD_NUMBER: _ClassVar[int]
     name: str
     task: str
     count: int
@@ -108,7 +136,11 @@ class ModelInfo(_message.Message):
     damage: str
     measured_recall: float
     recall_samples: int
-    def __init__(self, name: _Optional[str] = ..., task: _Optional[str] = ..., count: _Optional[int] = ..., dimensions: _Optional[int] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., index: _Optional[str] = ..., device: _Optional[str] = ..., classes: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., columns: _Optional[_Iterable[_Union[ColumnInfo, _Mapping]]] = ..., tags: _Optional[_Iterable[str]] = ..., revision: _Optional[str] = ..., damage: _Optional[str] = ..., measured_recall: _Optional[float] = ..., recall_samples: _Optional[int] = ...) -> None: ...
+    tuning: Tuning
+    form: str
+    id_kind: str
+    tag_kinds: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., task: _Optional[str] = ..., count: _Optional[int] = ..., dimensions: _Optional[int] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., index: _Optional[str] = ..., device: _Optional[str] = ..., classes: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., columns: _Optional[_Iterable[_Union[ColumnInfo, _Mapping]]] = ..., tags: _Optional[_Iterable[str]] = ..., revision: _Optional[str] = ..., damage: _Optional[str] = ..., measured_recall: _Optional[float] = ..., recall_samples: _Optional[int] = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., form: _Optional[str] = ..., id_kind: _Optional[str] = ..., tag_kinds: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class CreateModelRequest(_message.Message):
     __slots__ = ("model", "rows", "total_rows", "request_id", "settings", "replace")
@@ -175,7 +207,7 @@ class Condition(_message.Message):
     def __init__(self, tag: _Optional[str] = ..., test: _Optional[str] = ..., values: _Optional[_Union[_data_pb2.Column, _Mapping]] = ...) -> None: ...
 
 class QueryRequest(_message.Message):
-    __slots__ = ("model", "points", "outputs", "k", "weights", "where", "classes_key", "recall")
+    __slots__ = ("model", "points", "outputs", "k", "weights", "where", "classes_key", "recall", "coverage", "method", "bandwidth", "radius")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     POINTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -184,6 +216,10 @@ class QueryRequest(_message.Message):
     WHERE_FIELD_NUMBER: _ClassVar[int]
     CLASSES_KEY_FIELD_NUMBER: _ClassVar[int]
     RECALL_FIELD_NUMBER: _ClassVar[int]
+    COVERAGE_FIELD_NUMBER: _ClassVar[int]
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    BANDWIDTH_FIELD_NUMBER: _ClassVar[int]
+    RADIUS_FIELD_NUMBER: _ClassVar[int]
     model: str
     points: _data_pb2.Points
     outputs: _containers.RepeatedScalarFieldContainer[Output]
@@ -192,7 +228,11 @@ class QueryRequest(_message.Message):
     where: _containers.RepeatedCompositeFieldContainer[Condition]
     classes_key: str
     recall: float
-    def __init__(self, model: _Optional[str] = ..., points: _Optional[_Union[_data_pb2.Points, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, str]]] = ..., k: _Optional[int] = ..., weights: _Optional[str] = ..., where: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ..., classes_key: _Optional[str] = ..., recall: _Optional[float] = ...) -> None: ...
+    coverage: float
+    method: str
+    bandwidth: float
+    radius: float
+    def __init__(self, model: _Optional[str] = ..., points: _Optional[_Union[_data_pb2.Points, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, str]]] = ..., k: _Optional[int] = ..., weights: _Optional[str] = ..., where: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ..., classes_key: _Optional[str] = ..., recall: _Optional[float] = ..., coverage: _Optional[float] = ..., method: _Optional[str] = ..., bandwidth: _Optional[float] = ..., radius: _Optional[float] = ...) -> None: ...
 
 class Neighbors(_message.Message):
     __slots__ = ("ids", "distances", "labels", "targets")
@@ -207,20 +247,34 @@ class Neighbors(_message.Message):
     def __init__(self, ids: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., distances: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., labels: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., targets: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class QueryResponse(_message.Message):
-    __slots__ = ("predictions", "probabilities", "neighbors", "classes", "classes_key", "revision")
+    __slots__ = ("predictions", "probabilities", "neighbors", "classes", "classes_key", "revision", "sets", "low", "high", "novelty", "log_density", "counts", "truncated")
     PREDICTIONS_FIELD_NUMBER: _ClassVar[int]
     PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
     NEIGHBORS_FIELD_NUMBER: _ClassVar[int]
     CLASSES_FIELD_NUMBER: _ClassVar[int]
     CLASSES_KEY_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
+    SETS_FIELD_NUMBER: _ClassVar[int]
+    LOW_FIELD_NUMBER: _ClassVar[int]
+    HIGH_FIELD_NUMBER: _ClassVar[int]
+    NOVELTY_FIELD_NUMBER: _ClassVar[int]
+    LOG_DENSITY_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATED_FIELD_NUMBER: _ClassVar[int]
     predictions: _data_pb2.Column
     probabilities: _data_pb2.Tensor
     neighbors: Neighbors
     classes: _data_pb2.Column
     classes_key: str
     revision: str
-    def __init__(self, predictions: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., probabilities: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., neighbors: _Optional[_Union[Neighbors, _Mapping]] = ..., classes: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., classes_key: _Optional[str] = ..., revision: _Optional[str] = ...) -> None: ...
+    sets: _data_pb2.Tensor
+    low: _data_pb2.Tensor
+    high: _data_pb2.Tensor
+    novelty: _data_pb2.Tensor
+    log_density: _data_pb2.Tensor
+    counts: _data_pb2.Tensor
+    truncated: _data_pb2.Tensor
+    def __init__(self, predictions: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., probabilities: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., neighbors: _Optional[_Union[Neighbors, _Mapping]] = ..., classes: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., classes_key: _Optional[str] = ..., revision: _Optional[str] = ..., sets: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., low: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., high: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., novelty: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., log_density: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., counts: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., truncated: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class StreamQueryRequest(_message.Message):
     __slots__ = ("query",)
@@ -271,16 +325,18 @@ class DeletePointsResponse(_message.Message):
     def __init__(self, deleted: _Optional[int] = ...) -> None: ...
 
 class GetPointsRequest(_message.Message):
-    __slots__ = ("model", "ids", "total_rows", "where")
+    __slots__ = ("model", "ids", "total_rows", "where", "sample")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     TOTAL_ROWS_FIELD_NUMBER: _ClassVar[int]
     WHERE_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_FIELD_NUMBER: _ClassVar[int]
     model: str
     ids: _data_pb2.Column
     total_rows: int
     where: _containers.RepeatedCompositeFieldContainer[Condition]
-    def __init__(self, model: _Optional[str] = ..., ids: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., total_rows: _Optional[int] = ..., where: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ...) -> None: ...
+    sample: int
+    def __init__(self, model: _Optional[str] = ..., ids: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., total_rows: _Optional[int] = ..., where: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ..., sample: _Optional[int] = ...) -> None: ...
 
 class GetPointsResponse(_message.Message):
     __slots__ = ("rows",)
@@ -309,3 +365,151 @@ class BackupResponse(_message.Message):
     path: str
     data: bytes
     def __init__(self, path: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class CopyModelRequest(_message.Message):
+    __slots__ = ("source", "model", "request_id", "settings", "replace", "condense")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    REPLACE_FIELD_NUMBER: _ClassVar[int]
+    CONDENSE_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    model: str
+    request_id: str
+    settings: Settings
+    replace: bool
+    condense: bool
+    def __init__(self, source: _Optional[str] = ..., model: _Optional[str] = ..., request_id: _Optional[str] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., replace: bool = ..., condense: bool = ...) -> None: ...
+
+class Condensation(_message.Message):
+    __slots__ = ("rows_before", "rows_kept", "accuracy_before", "accuracy_after", "rows_tested")
+    ROWS_BEFORE_FIELD_NUMBER: _ClassVar[int]
+    ROWS_KEPT_FIELD_NUMBER: _ClassVar[int]
+    ACCURACY_BEFORE_FIELD_NUMBER: _ClassVar[int]
+    ACCURACY_AFTER_FIELD_NUMBER: _ClassVar[int]
+    ROWS_TESTED_FIELD_NUMBER: _ClassVar[int]
+    rows_before: int
+    rows_kept: int
+    accuracy_before: float
+    accuracy_after: float
+    rows_tested: int
+    def __init__(self, rows_before: _Optional[int] = ..., rows_kept: _Optional[int] = ..., accuracy_before: _Optional[float] = ..., accuracy_after: _Optional[float] = ..., rows_tested: _Optional[int] = ...) -> None: ...
+
+class CopyModelResponse(_message.Message):
+    __slots__ = ("info", "condensation")
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    CONDENSATION_FIELD_NUMBER: _ClassVar[int]
+    info: ModelInfo
+    condensation: Condensation
+    def __init__(self, info: _Optional[_Union[ModelInfo, _Mapping]] = ..., condensation: _Optional[_Union[Condensation, _Mapping]] = ...) -> None: ...
+
+class EvaluateRequest(_message.Message):
+    __slots__ = ("model", "rows", "total_rows", "max_k", "baselines")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_ROWS_FIELD_NUMBER: _ClassVar[int]
+    MAX_K_FIELD_NUMBER: _ClassVar[int]
+    BASELINES_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    rows: _data_pb2.Rows
+    total_rows: int
+    max_k: int
+    baselines: bool
+    def __init__(self, model: _Optional[str] = ..., rows: _Optional[_Union[_data_pb2.Rows, _Mapping]] = ..., total_rows: _Optional[int] = ..., max_k: _Optional[int] = ..., baselines: bool = ...) -> None: ...
+
+class Baseline(_message.Message):
+    __slots__ = ("name", "score", "seconds")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SCORE_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    score: float
+    seconds: float
+    def __init__(self, name: _Optional[str] = ..., score: _Optional[float] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class EvaluateResponse(_message.Message):
+    __slots__ = ("method", "rows", "k", "weights", "accuracy", "rmse", "mae", "r2", "ks", "weightings", "errors", "best_k", "best_weights", "root_n", "classes", "confusion", "precision", "recall", "support", "duplicates", "unseen_labels", "contrast", "baselines", "notes")
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    K_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    ACCURACY_FIELD_NUMBER: _ClassVar[int]
+    RMSE_FIELD_NUMBER: _ClassVar[int]
+    MAE_FIELD_NUMBER: _ClassVar[int]
+    R2_FIELD_NUMBER: _ClassVar[int]
+    KS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTINGS_FIELD_NUMBER: _ClassVar[int]
+    ERRORS_FIELD_NUMBER: _ClassVar[int]
+    BEST_K_FIELD_NUMBER: _ClassVar[int]
+    BEST_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    ROOT_N_FIELD_NUMBER: _ClassVar[int]
+    CLASSES_FIELD_NUMBER: _ClassVar[int]
+    CONFUSION_FIELD_NUMBER: _ClassVar[int]
+    PRECISION_FIELD_NUMBER: _ClassVar[int]
+    RECALL_FIELD_NUMBER: _ClassVar[int]
+    SUPPORT_FIELD_NUMBER: _ClassVar[int]
+    DUPLICATES_FIELD_NUMBER: _ClassVar[int]
+    UNSEEN_LABELS_FIELD_NUMBER: _ClassVar[int]
+    CONTRAST_FIELD_NUMBER: _ClassVar[int]
+    BASELINES_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    method: str
+    rows: int
+    k: int
+    weights: str
+    accuracy: float
+    rmse: float
+    mae: float
+    r2: float
+    ks: _data_pb2.Tensor
+    weightings: _containers.RepeatedScalarFieldContainer[str]
+    errors: _data_pb2.Tensor
+    best_k: int
+    best_weights: str
+    root_n: float
+    classes: _data_pb2.Column
+    confusion: _data_pb2.Tensor
+    precision: _data_pb2.Tensor
+    recall: _data_pb2.Tensor
+    support: _data_pb2.Tensor
+    duplicates: int
+    unseen_labels: _data_pb2.Column
+    contrast: float
+    baselines: _containers.RepeatedCompositeFieldContainer[Baseline]
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, method: _Optional[str] = ..., rows: _Optional[int] = ..., k: _Optional[int] = ..., weights: _Optional[str] = ..., accuracy: _Optional[float] = ..., rmse: _Optional[float] = ..., mae: _Optional[float] = ..., r2: _Optional[float] = ..., ks: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., weightings: _Optional[_Iterable[str]] = ..., errors: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., best_k: _Optional[int] = ..., best_weights: _Optional[str] = ..., root_n: _Optional[float] = ..., classes: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., confusion: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., precision: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., recall: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., support: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., duplicates: _Optional[int] = ..., unseen_labels: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., contrast: _Optional[float] = ..., baselines: _Optional[_Iterable[_Union[Baseline, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class CalibrateRequest(_message.Message):
+    __slots__ = ("model", "rows", "total_rows")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_ROWS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    rows: _data_pb2.Rows
+    total_rows: int
+    def __init__(self, model: _Optional[str] = ..., rows: _Optional[_Union[_data_pb2.Rows, _Mapping]] = ..., total_rows: _Optional[int] = ...) -> None: ...
+
+class CalibrateResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class FindSuspectsRequest(_message.Message):
+    __slots__ = ("model", "k")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    K_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    k: int
+    def __init__(self, model: _Optional[str] = ..., k: _Optional[int] = ...) -> None: ...
+
+class FindSuspectsResponse(_message.Message):
+    __slots__ = ("ids", "labels", "suggested", "shares")
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    SUGGESTED_FIELD_NUMBER: _ClassVar[int]
+    SHARES_FIELD_NUMBER: _ClassVar[int]
+    ids: _data_pb2.Column
+    labels: _data_pb2.Column
+    suggested: _data_pb2.Column
+    shares: _data_pb2.Tensor
+    def __init__(self, ids: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., labels: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., suggested: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., shares: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ...) -> None: ...

@@ -11,7 +11,7 @@ from knnd.messages import RPCS, Neighbors, QueryResponse, Rpc
 from knnd.values import size_in_bytes, take
 from knnd_server.api.access import Tokens
 from knnd_server.api.gate import Gate
-from knnd_server.models.service import Service
+from knnd_server.service.service import Service
 
 _REPLY_BYTES = 2 << 20  # so that clients with gRPC's default 4 MiB limit can read any stream
 
@@ -27,10 +27,12 @@ def _in_parts(answer: QueryResponse, plain: bool) -> Iterator[QueryResponse]:
 
     def cut(value: Any, rows: slice) -> Any:
         if isinstance(value, Neighbors):
+            if answer.counts is not None:  # all the rows' neighbours, end to end
+                rows = slice(answer.counts[: rows.start].sum(), answer.counts[: rows.stop].sum())
             return Neighbors(*(take(field, rows) for field in vars(value).values()))
         return value[rows]
 
-    sample = next(iter(by_row.values()))
+    *_, sample = by_row.values()
     count = len(getattr(sample, "ids", sample))
     step = max(count // parts, 1)
     for first in range(0, count, step):

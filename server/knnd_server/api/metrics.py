@@ -7,7 +7,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from knnd.errors import Unavailable
-from knnd_server.models.service import Service
+from knnd_server.service.service import Service
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30, 300)
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 256, 1024, 4096, 16384)

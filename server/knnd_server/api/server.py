@@ -14,7 +14,7 @@ from knnd.local import SOCKET_NAME, ServerOptions, SocketLink
 from knnd_server.api.access import Tokens, credentials
 from knnd_server.api.gate import Gate
 from knnd_server.api.handlers import knn_handler
-from knnd_server.models.service import Service
+from knnd_server.service.service import Service
 from knnd_server.store.directory import Directory
 
 _log = logging.getLogger(__name__)

@@ -14,6 +14,8 @@ class Encoding(ABC):
     `first_row` is where the features start within the caller's batch, for error messages.
     """
 
+    metric: str
+
     @property
     @abstractmethod
     def dimensions(self) -> int:

@@ -64,11 +64,15 @@ def fit_encoding(features: Features, named: dict[str, Any]) -> tuple[Encoding, S
     return ArrayEncoding.fit(features, Settings.of(named)), Settings.of(named)
 
 
+def form_name(encoding: Encoding) -> str:
+    return next(name for name, kind in _KINDS.items() if type(encoding) is kind)
+
+
 def to_record(encoding: Encoding) -> dict[str, Any]:
     record = {field.name: getattr(encoding, field.name) for field in dataclasses.fields(encoding)}  # type: ignore[arg-type]
     if isinstance(encoding, TableEncoding):
         record["plans"] = [vars(plan) for plan in encoding.plans]
-    return {"kind": next(name for name, kind in _KINDS.items() if type(encoding) is kind)} | record
+    return {"kind": form_name(encoding)} | record
 
 
 def from_record(record: dict[str, Any]) -> Encoding:

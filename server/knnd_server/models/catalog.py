@@ -125,6 +125,7 @@ class Catalog:
             count=counters.count,
             settings=settings_from_record(manifest.schema),
             tags=tuple(manifest.schema["tag_kinds"]),
+            tag_kinds=tuple(manifest.schema["tag_kinds"].values()),
             revision=f"{fit_of(manifest.folder)}.{counters.revision}",
             **manifest.summary,
         )

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from knnd.messages import ModelInfo
+from knnd.messages import ModelInfo, Tuning
+from knnd_server.features.fitting import form_name
 from knnd_server.models.recall import RecallMonitor
-from knnd_server.models.schema import CLASSIFICATION
+from knnd_server.models.schema import CLASSIFICATION, COUNTED
 from knnd_server.models.segment import Segment
 from knnd_server.models.version import Version
 from knnd_server.search import indexes
@@ -39,7 +40,11 @@ def describe(name: str, version: Version, monitor: RecallMonitor, brief: bool) -
         columns=() if brief else schema.encoding.describe(),
         tags=tuple(schema.tag_kinds),
         revision=version.revision,
+        tuning=Tuning(**schema.tuning) if schema.tuning else None,
         measured_recall=recall,
         recall_samples=samples,
+        form=form_name(schema.encoding),
+        id_kind="integer" if schema.id_kind == COUNTED else schema.id_kind,
+        tag_kinds=tuple(schema.tag_kinds.values()),
         **summary(version),
     )

@@ -72,6 +72,7 @@ class Classes:
     values: Column
     ranks: Array
     """Each label number's position in `values`."""
+    sizes: Array
     key: str
 
     @classmethod
@@ -82,4 +83,4 @@ class Classes:
         values = vocabulary.values[present]
         values.flags.writeable = False  # embedded clients are handed this very array
         key = hashlib.blake2b(vocabulary.digest + present.tobytes(), digest_size=8).hexdigest()
-        return cls(values, ranks, key)
+        return cls(values, ranks, counts[present], key)

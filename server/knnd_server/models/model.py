@@ -11,8 +11,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from knnd.errors import Error
+from knnd.errors import Unavailable
 from knnd.messages import ModelInfo
+from knnd.values import Rows
 from knnd_server.models.combiner import Combiner
 from knnd_server.models.describe import describe
 from knnd_server.models.recall import RecallMonitor
@@ -23,8 +24,14 @@ from knnd_server.models.writes import Write, apply
 from knnd_server.store.directory import MODELS
 
 
-class Retired(Error):
-    """The model was dropped or replaced while a call was using it."""
+class Retired(Unavailable):
+    def __init__(self) -> None:
+        super().__init__("the model was dropped or replaced during the call")
+
+
+def _next_revision(version: Version) -> Version:
+    counters = dataclasses.replace(version.counters, revision=version.counters.revision + 1)
+    return dataclasses.replace(version, counters=counters)
 
 
 class Model:
@@ -59,11 +66,7 @@ class Model:
             fresh = {w.request_id or w: w for w in writes if w.request_id not in done}
             change = apply(self.version, list(fresh.values()))
             if change.added is not None or len(change.deleted):
-                counters = change.version.counters
-                counters = dataclasses.replace(counters, revision=counters.revision + 1)
-                version = self._with_one_tail(
-                    dataclasses.replace(change.version, counters=counters)
-                )
+                version = self._with_one_tail(_next_revision(change.version))
                 if self.files:
                     receipts = {
                         k: w.result
@@ -88,6 +91,17 @@ class Model:
             return version
         tail = Segment.join([older.pop().compacted(), last.compacted()])
         return dataclasses.replace(version, parts=(*older, Part(tail)))
+
+    def hold_out(self, rows: Rows | None) -> None:
+        """Replaces the rows that calibrate sets and intervals. Durable on return."""
+        with self._checkpointing, self._writing:
+            if self.retired:
+                raise Retired
+            version = _next_revision(dataclasses.replace(self.version, held_out=rows))
+            if self.files:
+                self.files.checkpoint(version)
+            self.version = version
+        self.checkpoint()
 
     def await_merges(self) -> None:
         with self._writing:

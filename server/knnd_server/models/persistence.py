@@ -12,7 +12,7 @@ import numpy as np
 
 from knnd.durable import sync
 from knnd.errors import Damaged
-from knnd.values import Array
+from knnd.values import Array, Rows
 from knnd_server.memory import aligned_copy
 from knnd_server.models.describe import summary
 from knnd_server.models.schema import Schema
@@ -47,13 +47,14 @@ class ModelFiles:
         self.log = Log(self.folder / "log.sqlite")
         self._files: dict[str, str] = {}
         """The file of each segment and of each index cache, by stem."""
+        self._held_out: Rows | None = None
 
     @classmethod
     def create(
         cls, path: Path, name: str, folder: str, request_id: str, version: Version
     ) -> "ModelFiles":
         """Writes a new fit's files. It is not yet the model: `publish` makes it so."""
-        files = cls(path, Manifest(name, folder, request_id, {}, {}, Counters(), [], None))
+        files = cls(path, Manifest(name, folder, request_id, {}, {}, Counters(), [], None, None))
         try:
             with disk_errors():
                 files.folder.mkdir(mode=0o700)
@@ -97,8 +98,13 @@ class ModelFiles:
         if len(deleted):
             stem = f"deleted-{version.counters.revision}"
             name = write_file(self.folder, stem, tables.arrays_to_batch({"sequence": deleted}))
+        held_out = self.manifest.held_out if version.held_out is not None else None
+        if version.held_out is not None and version.held_out is not self._held_out:
+            batch = tables.rows_to_batch(version.held_out, np.arange(len(version.held_out)))
+            held_out = write_file(self.folder, f"held-out-{version.counters.revision}", batch)
         return dataclasses.replace(
             self.manifest,
+            held_out=held_out,
             schema=version.schema.to_record(),
             summary=summary(version),
             counters=version.counters,
@@ -111,7 +117,7 @@ class ModelFiles:
         with disk_errors():
             manifest = self._write(version)
             write_manifest(self._path, manifest)
-            self.manifest = manifest
+            self.manifest, self._held_out = manifest, version.held_out
             self.log.trim(version.counters.revision)
 
     def holds(self, version: Version) -> bool:
@@ -122,7 +128,7 @@ class ModelFiles:
 
     def needed(self) -> list[str]:
         """The files that the manifest names."""
-        return [*self.manifest.segments, *filter(None, [self.manifest.deleted])]
+        return [*self.manifest.segments, *filter(None, [self.manifest.deleted, self.manifest.held_out])]
 
     def sweep(self) -> None:
         """Removes the files that neither the manifest nor the log needs."""
@@ -181,9 +187,10 @@ class ModelFiles:
                 tables.batch_to_arrays(read_file(self.folder / manifest.deleted))[0]["sequence"]
             )
         counters = commits[-1].counters if commits else manifest.counters
-        return dataclasses.replace(
-            _without(version, deleted) if deleted else version, counters=counters
-        )
+        if manifest.held_out:
+            self._held_out = tables.batch_to_rows(read_file(self.folder / manifest.held_out))[0]
+        version = _without(version, deleted) if deleted else version
+        return dataclasses.replace(version, counters=counters, held_out=self._held_out)
 
     def _restore_index(self, segment: Segment, schema: Schema) -> None:
         stem = f"{segment.name}-index"

@@ -49,6 +49,8 @@ class Schema:
     """COUNTED, or the user's `integer` or `text`. Empty until the user has given one."""
     tag_kinds: dict[str, str]
     vocabulary: Vocabulary
+    tuning: dict[str, Any] | None = None
+    """What tuning gained, on rows that it never saw."""
 
     @classmethod
     def fit(cls, rows: Rows, options: dict[str, Any]) -> "Schema":
@@ -85,8 +87,8 @@ class Schema:
             raise InvalidInput(f"id {ids.max()} does not fit in int64")
         return ids if kind == "text" else ids.astype(np.int64)
 
-    def check(self, rows: Rows) -> Rows:
-        """The rows in the form that is stored, or a refusal."""
+    def check(self, rows: Rows, stored: bool = True) -> Rows:
+        """The rows in the form that is stored, or a refusal. Rows that are only tested need no ids."""
         labels, targets, ids = rows.labels, rows.targets, rows.ids
         for what, given, task in (
             ("labels", labels, CLASSIFICATION),
@@ -109,7 +111,7 @@ class Schema:
         if ids is not None:
             if (repeat := first_repeat(ids := self.check_ids(ids))) is not None:
                 raise InvalidInput(f"id {show(repeat)} is given twice in one call")
-        elif self.id_kind != COUNTED:
+        elif stored and self.id_kind != COUNTED:
             raise InvalidInput("this model was fitted with ids, so every upsert must give ids")
         tags = {name: stored_tag(name, column) for name, column in (rows.tags or {}).items()}
         return Rows(self.encoding.select(rows.points, 0), labels, targets, ids, tags or None)
@@ -124,6 +126,7 @@ class Schema:
             self.id_kind or (kind_of(rows.ids) if rows.ids is not None and len(rows) else ""),
             grown_kinds(self.tag_kinds, rows.tags) if rows.tags else self.tag_kinds,
             self.vocabulary if rows.labels is None else self.vocabulary.grown(rows.labels),
+            self.tuning,
         )
 
     def to_record(self) -> dict[str, Any]:

@@ -7,16 +7,19 @@ from functools import cached_property
 
 import numpy as np
 
+from knnd.settings import Settings
 from knnd.values import Array, Column, Rows
 from knnd_server.models.labels import Classes
-from knnd_server.models.schema import Schema
+from knnd_server.models.schema import CLASSIFICATION, REGRESSION, Schema
 from knnd_server.models.segment import Segment
 from knnd_server.models.tags import Test
+from knnd_server.predict.votes import Neighborhoods
 from knnd_server.search.engine import Found, search
 from knnd_server.search.sparse_points import AnyPoints
 from knnd_server.store.manifest import Counters
 
 _WORTH_AN_INDEX = 32  # queries; fewer do not wait for an index that is still being built
+_MEANING = ("k", "weights", "metric", "p", "class_weights", "device")  # settings, less the index's
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +65,13 @@ class Version:
     """Never empty."""
     counters: Counters
     label_counts: Array
+    held_out: Rows | None = None
+    """The rows given to `calibrate`."""
+
+    @classmethod
+    def of(cls, fit: str, schema: Schema, segment: Segment, counters: Counters) -> "Version":
+        empty = cls(fit, schema, (), dataclasses.replace(counters, count=0), np.empty(0, np.int64))
+        return empty.adding(segment, schema)
 
     @property
     def revision(self) -> str:
@@ -105,6 +115,24 @@ class Version:
                 out[own] = values[rows[own] - self.starts[at]]
         return out
 
+    def answers(self, rows: Array) -> Array | None:
+        """The rows' positions in `classes`, or their targets."""
+        if self.schema.task == CLASSIFICATION:
+            return self.classes.ranks[self.gather(rows, lambda segment: segment.label_numbers)]  # type: ignore[no-any-return]
+        return self.gather(rows, lambda s: s.rows.targets) if self.schema.task == REGRESSION else None
+
+    @cached_property
+    def _class_weights(self) -> Array | None:
+        if self.schema.task != CLASSIFICATION:
+            return None
+        sizes = self.classes.sizes
+        return sizes.sum() / (len(sizes) * sizes) if self.schema.settings.class_weights == "balanced" else np.ones(len(sizes))
+
+    def neighborhoods(self, found: Found) -> Neighborhoods:
+        answers = self.answers(found.rows)
+        assert answers is not None
+        return Neighborhoods(found.distances, answers, self._class_weights)
+
     def find(self, ids: Column) -> Array:
         """The live row that has each id, or -1."""
         found = np.full(len(ids), -1)
@@ -122,14 +150,38 @@ class Version:
             np.concatenate([np.ones(n, bool) if m is None else m for m, n in masks])
         )
 
+    def _segment_of(self, rows: Array) -> Segment:
+        """Of ascending rows."""
+        runs = np.split(rows, rows.searchsorted(self.starts[1:-1]))
+        pieces = zip(self.parts, runs, self.starts, strict=False)
+        return Segment.join([part.segment[run - start] for part, run, start in pieces])
+
     def read(self, rows: Array) -> Rows:
         """Raw rows, in the order asked for."""
-        owners = self.starts.searchsorted(rows, side="right") - 1
-        pieces = [
-            self.parts[at].segment.rows[rows[owners == at] - self.starts[at]]
-            for at in (np.unique(owners) if len(rows) else [0])
-        ]
-        return Rows.join(pieces)[np.argsort(np.argsort(owners, kind="stable"))]
+        order = rows.argsort()
+        return self._segment_of(rows[order]).rows[order.argsort()]
+
+    def points(self, rows: Array) -> AnyPoints:
+        """Of ascending rows."""
+        return self._segment_of(rows).points
+
+    def _exact(self, schema: Schema) -> Schema:
+        """Versions made for a study search exactly, so they need no approximate index."""
+        settings = schema.settings
+        plain = Settings(**{name: getattr(settings, name) for name in _MEANING})
+        return dataclasses.replace(schema, settings=plain)
+
+    def subset(self, rows: Array, schema: Schema | None = None) -> "Version":
+        """A new version of some ascending rows, with the same encoding."""
+        return Version.of(self.fit, schema or self._exact(self.schema), self._segment_of(rows), self.counters)
+
+    def encoded(self, schema: Schema, exact: bool = True) -> "Version":
+        """A version of one whole segment, under another encoding."""
+        (segment,) = (part.segment for part in self.parts)
+        same = schema.encoding is self.schema.encoding
+        points = segment.points if same else schema.encoding.encode(segment.rows.points, 0)
+        again = Segment(segment.rows, segment.sequence, points, segment.label_numbers)
+        return Version.of(self.fit, self._exact(schema) if exact else schema, again, self.counters)
 
     def adding(self, segment: Segment, schema: Schema) -> "Version":
         counts = self.label_counts
@@ -138,7 +190,7 @@ class Version:
             counts[: len(self.label_counts)] += self.label_counts
         parts = tuple(part for part in self.parts if len(part.segment))
         counters = dataclasses.replace(self.counters, count=self.counters.count + len(segment))
-        return Version(self.fit, schema, (*parts, Part(segment)), counters, counts)
+        return Version(self.fit, schema, (*parts, Part(segment)), counters, counts, self.held_out)
 
     def removing(self, rows: Array) -> "Version":
         """Without some distinct live rows."""
@@ -154,4 +206,4 @@ class Version:
             own = rows[(rows >= start) & (rows < end)]
             parts.append(part.without(own - start) if len(own) else part)
         counters = dataclasses.replace(self.counters, count=self.counters.count - len(rows))
-        return Version(self.fit, self.schema, tuple(parts), counters, counts)
+        return Version(self.fit, self.schema, tuple(parts), counters, counts, self.held_out)

@@ -52,7 +52,7 @@ def _admit(rows: Rows, schema: Schema, counters: Counters) -> tuple[Segment, Sch
 
 def first_version(fit: str, schema: Schema, rows: Rows) -> Version:
     segment, schema, counters = _admit(rows, schema, Counters())
-    return Version(fit, schema, (), counters, np.empty(0, np.int64)).adding(segment, schema)
+    return Version.of(fit, schema, segment, counters)
 
 
 def _last_of_each_id(segment: Segment) -> Segment:

@@ -15,7 +15,7 @@ from knnd_server.search.indexes.base import Effort, Index, Rough
 from knnd_server.search.points import Points
 
 _QUERIES = 800
-_STANDARD_ERRORS = 2.0
+_STANDARD_ERRORS = 2.5
 _TWINS = 8
 _ANCHORS = (1, 3, 10, 30, 100)
 _ENOUGH = 0.9985  # as near to 1 as this many queries can show
@@ -32,7 +32,7 @@ def hold_out(points: Points, exact: Index) -> tuple[Array, Array]:
     A few copies of a query are hidden with it, or it would find them at once. Many copies are how
     this data is, and real queries will find them too.
     """
-    asked = np.random.default_rng(2).choice(len(points), min(_QUERIES, len(points) // 16), replace=False)
+    asked = np.random.default_rng(2).choice(len(points), min(_QUERIES, len(points) // 8), replace=False)
     found = search(points, exact, points[asked].as_queries(), _TWINS + 1, None)
     copies = (found.distances == 0) & (found.distances[:, -1:] > 0)
     return asked, np.union1d(asked, found.rows[copies])

@@ -34,6 +34,8 @@ class Manifest:
     segments: list[str]
     deleted: str | None
     """The file that lists the sequence numbers of the segments' deleted rows."""
+    held_out: str | None
+    """The file of the rows that calibrate sets and intervals."""
 
     def to_bytes(self) -> bytes:
         model = vars(self) | {"counters": vars(self.counters)}

@@ -98,7 +98,7 @@ def batch_to_rows(batch: Any) -> tuple[Rows, Array]:
         offsets, places, numbers = map(_to_numpy, (entries.offsets, entries.values, values.values))
         points = Sparse(offsets, places, numbers, metadata["width"])
     rows = Rows(
-        points, arrays.get("label"), arrays.get("target"), arrays["id"], group("tag:") or None
+        points, arrays.get("label"), arrays.get("target"), arrays.get("id"), group("tag:") or None
     )
     return rows, arrays["sequence"]
 

@@ -1,6 +1,7 @@
 """The service: one method for each call of the API. gRPC and embedded mode both come here."""
 
 import contextlib
+import dataclasses
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -11,17 +12,20 @@ import numpy as np
 from knnd import messages as m
 from knnd.errors import InvalidInput, NotFound, show_all
 from knnd.outputs import merge
-from knnd.settings import checked
-from knnd.values import count_rows
-from knnd_server.limits import MAX_REPLY_BYTES, MemoryBudget, in_units
+from knnd.settings import INDEX_OPTIONS, Settings, checked
+from knnd.values import Rows, count_rows
+from knnd_server.insight import editing, evaluation, trials, tuning
+from knnd_server.insight.calibrations import Calibrations
+from knnd_server.limits import MAX_HELD_OUT, MAX_REPLY_BYTES, MemoryBudget, in_units
 from knnd_server.models.catalog import Catalog, check_name
 from knnd_server.models.combiner import Combiner
-from knnd_server.models.model import Retired
+from knnd_server.models.model import Model, Retired
 from knnd_server.models.persistence import fit_of
-from knnd_server.models.questions import Question, Search, search_together
+from knnd_server.service.questions import Question, Search
 from knnd_server.models.schema import Schema
 from knnd_server.models.tags import checked_tests
-from knnd_server.models.uploads import first_of, gathered_ids, gathered_rows
+from knnd_server.service.uploads import first_of, gathered_ids, gathered_rows
+from knnd_server.models.version import Version
 from knnd_server.models.writes import Write, first_version
 from knnd_server.search import indexes
 from knnd_server.search.engine import Found
@@ -42,6 +46,7 @@ class Service:
         self.on_batch: Callable[[int], object] = lambda rows: None
         self._budget = MemoryBudget(max_memory, self._held)
         self._small = Combiner(self._search_together, lanes=POOL.size)
+        self._calibrations = Calibrations()
         self._large = threading.Semaphore(_LARGE_AT_ONCE)
         self._methods = {
             rpc.name: getattr(self, re.sub(r"(?<=.)([A-Z])", r"_\1", rpc.name).lower())
@@ -70,13 +75,39 @@ class Service:
         model = self.catalog.earlier_fit(name, request_id, first.replace)
         if model is None:
             with gathered_rows(first, stream, self._budget) as rows:
-                folder = new_folder(name)
-                version = first_version(fit_of(folder), Schema.fit(rows, options), rows)
-                segment, settings = version.parts[0].segment, version.schema.settings
-                indexes.check(settings, segment.points)
-                segment.build_index(settings)
-                model = self.catalog.publish(name, folder, request_id, version, first.replace)
+                version = first_version("", Schema.fit(rows, options), rows)
+                indexes.check(version.schema.settings, version.parts[0].segment.points)
+                version = tuning.tune(version, options) if options.get("tune") else version
+                model = self._publish(name, version, request_id, first.replace)
         return m.ModelResponse(model.describe())
+
+    def _publish(self, name: str, version: Version, request_id: str, replace: bool) -> Model:
+        version.parts[0].segment.build_index(version.schema.settings)
+        folder = new_folder(name)
+        version = dataclasses.replace(version, fit=fit_of(folder))
+        return self.catalog.publish(name, folder, request_id, version, replace)
+
+    def copy_model(self, request: m.CopyModelRequest) -> m.CopyModelResponse:
+        name, options, report = request.model, checked(request.settings), None
+        check_name(name)
+        for option in options.keys() - {"k", "weights", "class_weights", *INDEX_OPTIONS}:
+            raise InvalidInput(f"a copy keeps its source's encoding, so it cannot change {option}")
+        model = self.catalog.earlier_fit(name, request.request_id, request.replace)
+        if model is None:
+            source = self.catalog.get(request.source).version
+            with self._budget.reserve(source.size):
+                rows = source.live_rows()
+                if request.condense:
+                    rows, chosen, report = editing.condense(source)
+                    options = chosen | options
+                kept = {n: v for n, v in vars(source.schema.settings).items() if n != "p"}
+                if "index" in options:  # what suited the old index does not carry over
+                    kept = {n: v for n, v in kept.items() if n not in INDEX_OPTIONS}
+                settings = dataclasses.replace(Settings.of(kept | options), p=source.schema.settings.p)
+                version = source.subset(rows, dataclasses.replace(source.schema, settings=settings, tuning=None))
+                indexes.check(settings, version.parts[0].segment.points)
+                model = self._publish(name, version, request.request_id, request.replace)
+        return m.CopyModelResponse(model.describe(), report)
 
     def get_model(self, request: m.ModelRequest) -> m.ModelResponse:
         return m.ModelResponse(self.catalog.get(request.model).describe())
@@ -91,21 +122,21 @@ class Service:
     # Queries
 
     def query(self, request: m.QueryRequest) -> m.QueryResponse:
-        question = Question(self.catalog.get(request.model), request)
+        question = Question(self.catalog.get(request.model), request, self._find, self._calibrations)
         size = 0 if request.points is None else question.row_bytes() * count_rows(request.points)
         if size > MAX_REPLY_BYTES:
             raise InvalidInput(
                 f"the reply would take about {in_units(size)}, and one message is limited to "
                 f"{in_units(MAX_REPLY_BYTES)}; use StreamQuery, or fewer rows"
             )
-        return merge(list(question.answers(request.points, self._find)))  # type: ignore[no-any-return]
+        return merge(list(question.answers(request.points)))  # type: ignore[no-any-return]
 
     def stream_query(
         self, first: m.QueryRequest, stream: Iterable[Any]
     ) -> Iterator[m.QueryResponse]:
-        question = Question(self.catalog.get(first.model), first)
+        question = Question(self.catalog.get(first.model), first, self._find, self._calibrations)
         for request in stream:
-            yield from question.answers(request.points, self._find)
+            yield from question.answers(request.points)
 
     def _find(self, search: Search, queries: AnyPoints) -> Found:
         if len(queries) <= _SMALL_BATCH:
@@ -115,7 +146,41 @@ class Service:
 
     def _search_together(self, search: Search, batches: list[AnyPoints]) -> list[Found]:
         self.on_batch(sum(map(len, batches)))
-        return search_together(search, batches)
+        return search.run(batches)
+
+    # Insight
+
+    @contextlib.contextmanager
+    def _tested_rows(self, version: Version, first: Any, stream: Iterable[Any]) -> Iterator[Rows | None]:
+        if first.rows is None:
+            yield None
+            return
+        with gathered_rows(first, stream, self._budget) as rows:
+            yield version.schema.check(Rows(rows.points, rows.labels, rows.targets), stored=False)
+
+    def evaluate(self, first: m.EvaluateRequest, stream: Iterable[Any]) -> m.Evaluation:
+        version = self.catalog.get(first.model).version
+        with self._tested_rows(version, first, stream) as rows:
+            report = evaluation.evaluate(version, rows, first.max_k)
+            if not first.baselines:
+                return report
+            from knnd_server.insight import baselines
+
+            scores, note = baselines.compare(version, rows)
+            return dataclasses.replace(report, baselines=scores, notes=(*report.notes, note))
+
+    def calibrate(self, first: m.CalibrateRequest, stream: Iterable[Any]) -> m.Empty:
+        model = self.catalog.get(first.model)
+        with self._tested_rows(model.version, first, stream) as rows:
+            if rows is not None:
+                if not 1 <= len(rows) <= MAX_HELD_OUT:
+                    raise InvalidInput(f"calibration takes 1 to {MAX_HELD_OUT:,} rows, not {len(rows):,}")
+                model.version.schema.encoding.encode(rows.points, 0)  # refuses what it cannot encode
+            model.hold_out(rows)
+        return m.Empty()
+
+    def find_suspects(self, request: m.FindSuspectsRequest) -> m.Suspects:
+        return editing.suspects(self.catalog.get(request.model).version, checked({"k": request.k}).get("k"))
 
     # Points
 
@@ -148,6 +213,7 @@ class Service:
         tests = checked_tests(first.where, version.schema.tag_kinds)
         if first.ids is None:
             rows = version.live_rows(tests)
+            rows = trials.sample_of(rows, first.sample) if first.sample > 0 else rows
         else:
             ids = version.schema.check_ids(gathered_ids(first, stream, self._budget))
             rows = version.find(ids)

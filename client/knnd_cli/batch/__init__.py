@@ -1,0 +1,1 @@
+"""Batch scoring: `scorer` answers one batch, `job` runs and resumes a whole one, `cluster` spreads it."""

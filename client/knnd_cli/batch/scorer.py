@@ -1,0 +1,125 @@
+"""From one batch of cells to its output columns."""
+
+import itertools
+import time
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+import knnd
+from knnd import Output
+from knnd.messages import QueryResponse
+from knnd.outputs import merge
+from knnd.values import Array, Features, count_rows, take
+from knnd_cli.files.arrow import strings, to_arrow
+from knnd_cli.files.cells import Cells
+from knnd_cli.files.writing import Columns, spread
+from knnd_cli.flags import flag
+
+_OUTAGE_SECONDS = 120
+UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Extras:
+    proba: Annotated[bool, flag("Add each class's probability.", "Output", "--proba")] = False
+    neighbors: Annotated[bool, flag("Add the neighbours' ids and distances.", "Output", "--neighbors")] = False
+    coverage: Annotated[float | None, flag("Add a set of labels, or an interval, with this coverage.", "Output")] = None
+    novelty: Annotated[bool, flag("Add a p-value: small means unlike the stored points.", "Output", "--novelty")] = False
+    unknown: Annotated[float | None, flag("Answer 'unknown' at this false-alarm rate.", "Output", min=0, max=1)] = None
+
+
+class Scorer:
+    def __init__(self, model: knnd.Model, info: knnd.ModelInfo, extras: Extras, options: dict[str, Any], predicting: bool) -> None:
+        self._model, self._extras, self._predicting = model, extras, predicting
+        self._options = options | {"coverage": extras.coverage}
+        wanted = {
+            Output.PREDICTION: predicting,
+            Output.PROBABILITIES: extras.proba,
+            Output.NEIGHBORS: extras.neighbors,
+            Output.INTERVAL if info.task == "regression" else Output.SET: extras.coverage is not None,
+            Output.NOVELTY: extras.novelty or extras.unknown is not None,
+        }
+        self._outputs = [output for output, on in wanted.items() if on]
+        self._target_names = info.answer_names if len(info.answer_names) > 1 else None
+
+    def _ask(self, points: Features) -> QueryResponse:
+        """Waits out a restart of the server."""
+        deadline = time.monotonic() + _OUTAGE_SECONDS
+        while True:
+            try:
+                return self._model.query(points, self._outputs, **self._options)
+            except (knnd.Unavailable, knnd.Overloaded) as error:
+                if time.monotonic() > deadline or isinstance(error, knnd.DeadlineExceeded | knnd.Full):
+                    raise
+                time.sleep(0.2)
+
+    def _ask_around_faults(self, cells: Cells, points: Features, rows: Array) -> list[QueryResponse]:
+        """Halves a refused batch until the rows at fault stand alone."""
+        try:
+            return [self._ask(take(points, rows))]
+        except knnd.InvalidInput as refusal:
+            if len(rows) == 0:
+                raise
+            if len(rows) == 1:
+                cells.faults[int(rows[0])] = str(refusal).replace("row 0", "this row")
+                return []
+        return [r for half in np.array_split(rows, 2) for r in self._ask_around_faults(cells, points, half)]
+
+    def score(self, cells: Cells, points: Features, keep: list[str], rejecting: bool) -> Columns:
+        """With `rejecting`, rows at fault are left out, and noted in `cells.faults`."""
+        rows = np.arange(count_rows(points))
+        try:
+            reply = None if cells.faults else self._ask(points)
+        except knnd.InvalidInput as refusal:
+            if not rejecting:
+                raise cells.located(refusal) from None
+            reply = None
+        if reply is None:
+            empty = self._ask(take(points, rows[:0]))  # what is wrong with all rows stops the job
+            replies = self._ask_around_faults(cells, points, np.setdiff1d(rows, list(cells.faults)))
+            reply, rows = _joined(replies or [empty]), np.setdiff1d(rows, list(cells.faults))
+        kept = cells.batch.take(rows) if cells.faults else cells.batch
+        answers = self._columns(reply)
+        return {f"input_{n}" if n in answers else n: kept.columns[n] for n in keep} | answers
+
+    def _columns(self, reply: QueryResponse) -> Columns:
+        columns, extras = Columns(), self._extras
+        if (predictions := reply.predictions) is not None:
+            columns |= spread("prediction", predictions, self._target_names)
+            if extras.unknown is not None and reply.novelty is not None:
+                known = to_arrow(reply.novelty > extras.unknown)
+                other = None if reply.classes is None else UNKNOWN
+                columns = {n: pc.if_else(known, c if other is None else c.cast(pa.string()), other) for n, c in columns.items()}
+        if reply.probabilities is not None:
+            columns |= spread("probability", reply.probabilities, reply.classes)
+        if reply.sets is not None and reply.classes is not None:
+            offsets = to_arrow(np.cumsum([0, *reply.sets.sum(axis=1)], dtype=np.int32))
+            columns["set"] = pa.ListArray.from_arrays(offsets, to_arrow(reply.classes[reply.sets.nonzero()[1]]))
+        if reply.low is not None:
+            columns |= spread("low", reply.low, self._target_names) | spread("high", reply.high, self._target_names)
+        if extras.novelty:
+            columns |= spread("novelty", reply.novelty)
+        if (found := reply.neighbors) is not None:
+            groups = [spread("neighbor", found.ids), spread("distance", found.distances)]
+            answers = found.labels if found.targets is None else found.targets
+            if answers is not None and answers.ndim == 2 and not self._predicting:
+                groups.append(spread("label" if found.targets is None else "target", answers))
+            columns |= dict(itertools.chain(*zip(*(group.items() for group in groups), strict=True)))
+        if not columns:
+            raise knnd.EmptyModel("no stored point matches, so there are no neighbours to list")
+        return columns
+
+
+def _joined(replies: list[QueryResponse]) -> QueryResponse:
+    whole: QueryResponse = merge(replies)
+    return QueryResponse(**vars(whole) | {"classes": replies[0].classes})
+
+
+def rejects_of(cells: Cells) -> Columns:
+    faults = cells.batch.broken + [(cells.place(row), cells.faults[row]) for row in sorted(cells.faults)]
+    places, reasons = [place for place, _ in faults], [reason for _, reason in faults]
+    return {"file": strings([cells.source.title] * len(faults)), "place": strings(places), "reason": strings(reasons)}

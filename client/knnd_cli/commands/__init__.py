@@ -1,0 +1,1 @@
+"""The commands, by subject. Each only parses its flags, calls the library and prints."""

@@ -1,0 +1,71 @@
+"""What every kind of input file looks like to the rest of the commands."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from knnd.errors import InvalidInput, show, show_all
+from knnd.names import match_name
+from knnd.values import Array
+from knnd_cli.files.arrow import to_arrow
+
+BATCH_BYTES = 2 << 20
+
+
+@dataclass
+class Batch:
+    """Consecutive rows. Cells of text files are strings as typed; other files keep their types."""
+
+    columns: dict[str, Any]
+    """Arrow arrays."""
+    numbers: Array
+    """Each row's position among the file's rows, for `Source.place`."""
+    done: float = 0.0
+    """The share of the file that has been read."""
+    matrix: Array | None = None
+    """The points, where the file holds them as an array."""
+    broken: list[tuple[str, str]] = field(default_factory=list)
+    """Lines with the wrong number of values: the place of each, and what is wrong."""
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def take(self, rows: Array) -> "Batch":
+        places = to_arrow(rows)
+        columns = {name: column.take(places) for name, column in self.columns.items()}
+        matrix = None if self.matrix is None else self.matrix[rows]
+        return Batch(columns, self.numbers[rows], self.done, matrix, self.broken)
+
+
+class Source(ABC):
+    title: str
+    """The file's name, for messages."""
+    names: list[str]
+    textual = False
+    """Whether its cells are all strings, whose types must be worked out."""
+    decimal: str | None = None
+    has_points = False
+    """Whether it holds the points as an array, apart from its named columns."""
+
+    @abstractmethod
+    def batches(self) -> Iterator[Batch]:
+        """At least one, and the same ones each time."""
+
+    def place(self, number: int) -> str:
+        """Where a row is, in the terms of whoever opens the file."""
+        return f"row {number + 1}"
+
+    def refusal(self, text: str) -> InvalidInput:
+        return InvalidInput(f"{self.title}: {text}")
+
+    def find(self, column: str) -> str:
+        """A column by its name, its position from 1, or `last`."""
+        if (name := match_name(column, self.names)) is not None:
+            return name
+        if self.names and column.lower() in ("last", "-1"):
+            return self.names[-1]
+        if column.isdecimal() and 1 <= int(column) <= len(self.names):
+            return self.names[int(column) - 1]
+        hint = "positions count from 1, and " * column.isdecimal()
+        raise self.refusal(f"there is no column {show(column)}; {hint}it has {show_all(self.names, 20) or 'only points'}")

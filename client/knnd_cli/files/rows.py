@@ -1,0 +1,146 @@
+"""Which of a file's columns are points, labels, targets, ids and tags."""
+
+import contextlib
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+import pyarrow as pa
+
+import knnd
+from knnd.names import match_name
+from knnd.values import Column, Features, kind_of
+from knnd_cli.files.base import Batch, Source
+from knnd_cli.files.cells import GUESS, NUMBER, WORD, Cells
+from knnd_cli.files.sources import batches_of, open_source
+from knnd_cli.flags import FileForm, flag, listed
+from knnd_cli.terminal import note, progress
+
+
+@dataclass(frozen=True)
+class Roles:
+    """A column is a name, a position from 1, or `last`."""
+
+    classify: Annotated[str | None, flag("The column of labels.", "Columns")] = None
+    regress: Annotated[list[str] | None, flag("The column of targets, or several.", "Columns")] = None
+    ids: Annotated[str | None, flag("The column of ids.", "Columns")] = None
+    tags: Annotated[list[str] | None, flag("Columns to filter on, rather than measure.", "Columns")] = None
+
+    def named(self) -> list[str]:
+        several = [*(self.regress or ()), *(self.tags or ())]
+        return [*filter(None, [self.classify, self.ids]), *several, *listed(several)]
+
+
+def find_all(source: Source, values: list[str] | None) -> list[str]:
+    """Commas part the names, unless a column has that very name."""
+    return [source.find(n) for v in values or () for n in ([v] if match_name(v, source.names) else listed([v]))]
+
+
+def model_columns(info: knnd.ModelInfo) -> list[str]:
+    return [column.name for column in info.columns if column.kind != "ignored"]
+
+
+def feature_kinds(source: Source, info: knnd.ModelInfo, others: Collection[str]) -> dict[str, str]:
+    """How to read each column that an existing model needs."""
+    if not info.columns:
+        names = [name for name in source.names if name not in others and not source.has_points]
+        return dict.fromkeys(names, WORD if info.form == "text" else NUMBER)
+    if source.has_points:
+        return {}
+    used = (column for column in info.columns if column.kind != "ignored")
+    return {source.find(column.name): NUMBER if column.kind == "number" else WORD for column in used}
+
+
+def _whole(source: Source) -> Batch:
+    with progress(f"Reading {source.title}", 1) as advance:
+        batches = []
+        for batch in batches_of(source):
+            batches.append(batch)
+            advance(batch.done)
+    return Batch(
+        {name: pa.concat_arrays([batch.columns[name] for batch in batches]) for name in source.names},
+        np.concatenate([batch.numbers for batch in batches]),
+        matrix=None if batches[0].matrix is None else np.concatenate([b.matrix for b in batches]),  # type: ignore[arg-type]
+        broken=[line for batch in batches for line in batch.broken],
+    )
+
+
+def _answer_columns(source: Source, roles: Roles, info: knnd.ModelInfo | None, optional: bool) -> tuple[str | None, list[str]]:
+    """Those named, or else the ones that the model was fitted with."""
+    if roles.classify and roles.regress:
+        raise knnd.InvalidInput("pass --classify or --regress, not both")
+    if roles.classify or roles.regress or info is None or info.task == "search":
+        return roles.classify and source.find(roles.classify), find_all(source, roles.regress)
+    found = [match_name(name, source.names) for name in info.answer_names]
+    if not found or None in found:
+        found = list(source.names) if source.has_points else []
+        if len(found) != 1 and optional:
+            return None, []
+        if len(found) != 1:
+            raise source.refusal(f"say which column holds the answers, with --{'regress' if info.task == 'regression' else 'classify'}")
+    return (found[0], []) if info.task == "classification" else (None, list(filter(None, found)))
+
+
+@contextlib.contextmanager
+def read_rows(
+    name: str, form: FileForm, roles: Roles, info: knnd.ModelInfo | None, options: dict[str, Any] | None = None, answers_optional: bool = False
+) -> Iterator[tuple[Features, dict[str, Any]]]:
+    """A whole file as points, and the keyword arguments that go with them, for a model or a new one.
+
+    For a new one, `options` are its settings, whose column names are resolved in place. A refusal
+    raised within the block gets the file's own line number.
+    """
+    options = {} if options is None else options
+    expected = [*roles.named(), *(model_columns(info) + list(info.answer_names) if info else ())]
+    with open_source(name, form, expected) as source:
+        label, targets = _answer_columns(source, roles, info, answers_optional)
+        ids, tags = roles.ids and source.find(roles.ids), find_all(source, roles.tags)
+        taken = [*filter(None, [label, ids]), *targets, *tags]
+        if info:
+            kinds = feature_kinds(source, info, taken)
+        else:
+            chosen = {o: find_all(source, options.pop(o, None)) for o in ("ignore", "categorical", "numeric")}
+            left = [] if source.has_points else source.names
+            kinds = {name: GUESS for name in left if name not in taken + chosen["ignore"]}
+            for option, kind in (("categorical", WORD), ("numeric", NUMBER)):
+                options[option] = [name for name in chosen[option] if name in kinds]
+                kinds |= dict.fromkeys(options[option], kind)
+        cells = Cells(source, _whole(source), dict.fromkeys([*kinds, *taken]))
+        cells.settle_decimal([*(name for name, kind in kinds.items() if kind != WORD), *targets])
+        points, given = cells.features(kinds), dict[str, Any]()
+        if label:
+            given["labels"] = cells.required(cells.exact(label, _label_kind(info)), label)
+        if targets:
+            columns = [cells.required(cells.numbers(target), target) for target in targets]
+            given["targets"] = columns[0] if len(columns) == 1 else np.column_stack(columns)
+        if ids:
+            given["ids"] = cells.required(cells.exact(ids, info and info.id_kind or None), ids)
+        if tags:
+            given["tags"] = {tag: _tag(cells, tag, info) for tag in tags}
+        if info is None:
+            options["answer_names"] = [label] if label else targets
+        cells.stop_at_faults()
+        if cells.blank_rows:
+            note(f"{source.title}: passed over {cells.blank_rows:,} blank rows")
+        try:
+            yield points, given
+        except knnd.InvalidInput as refusal:
+            raise cells.located(refusal) from None
+
+
+def _label_kind(info: knnd.ModelInfo | None) -> str | None:
+    if info is None or info.classes is None or len(info.classes) == 0:
+        return None
+    return "text" if info.classes.dtype.kind == "U" else kind_of(info.classes)
+
+
+def _tag(cells: Cells, name: str, info: knnd.ModelInfo | None) -> Column:
+    kind = dict(zip(info.tags, info.tag_kinds, strict=True)).get(name) if info else None
+    column = cells.exact(name, kind or None)
+    if kind or kind_of(column) != "text" or not cells.source.textual:
+        return column
+    # Prices are numbers, so that ranges work. Codes such as 007 are not.
+    if any(word and word[0] == "0" and word[1:2].isdigit() for word in set(column)):
+        return column
+    return cells.guessed(name)

@@ -1,0 +1,68 @@
+"""What people read: tables, notes and progress bars. Users' text is never taken for markup."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+
+def printable(value: object) -> str:
+    """With control characters spelled out, so that they cannot drive the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+def figure(value: object) -> str:
+    if isinstance(value, float | np.floating):
+        return "" if math.isnan(value) else f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+    return "" if value is None else f"{value:,}" if type(value) is int else str(value)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    cells = [list(headings), *([printable(figure(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells[not any(headings) :]:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return _plain(value.tolist())
+    if dataclasses.is_dataclass(value):
+        return _plain(vars(value))
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(_plain(value), indent=2, ensure_ascii=False))
+
+
+@contextlib.contextmanager
+def progress(title: str, total: float | None = None, shown: bool = True) -> Iterator[Callable[[float], None]]:
+    """Yields a function to call with how much is done. Shows nothing unless on a terminal.
+
+    Without `shown`, it also stays away from a terminal that results are going to.
+    """
+    if not (sys.stderr.isatty() and (shown or not sys.stdout.isatty())):
+        yield lambda done: None
+        return
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress, TimeElapsedColumn
+
+    columns = *Progress.get_default_columns(), TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(escape(printable(title)), total=total)
+        yield lambda done: bar.update(task, completed=done)

@@ -1,0 +1,126 @@
+"""How well a model predicts, at its own settings and at every other k and weighting."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from knnd.errors import InvalidInput
+from knnd.messages import Evaluation
+from knnd.values import Array, Rows
+from knnd_server.insight import trials
+from knnd_server.models.schema import CLASSIFICATION, SEARCH
+from knnd_server.models.version import Version
+from knnd_server.predict.weights import WEIGHTINGS
+
+_LEFT_OUT = 10_000
+_EVERY_K = 30
+_MOST_K = 1000
+_MOST_CELLS = 50_000_000
+_CONFUSION_CLASSES = 1000
+_LOW_CONTRAST = 0.25
+
+
+def ks_to_try(most: int, own: int) -> list[int]:
+    """Every k up to 30, then ever fewer."""
+    beyond = np.geomspace(_EVERY_K, max(most, _EVERY_K), 12).round().astype(int).tolist()
+    return [k for k in sorted({*range(1, _EVERY_K + 1), *beyond, own}) if k <= max(most, own)]
+
+
+def _by_class(version: Version, predicted: Array, truth: Array) -> dict[str, Any]:
+    count, known = len(version.classes.values), truth >= 0
+    hits = np.bincount(truth[predicted == truth], minlength=count)
+    support = np.bincount(truth[known], minlength=count)
+    confusion = None
+    if count <= _CONFUSION_CLASSES:
+        cells = truth[known] * count + predicted[known]
+        confusion = np.bincount(cells, minlength=count * count).reshape(count, count)
+    with np.errstate(invalid="ignore"):
+        precision, recall = hits / np.bincount(predicted, minlength=count), hits / support
+    return {
+        "accuracy": float((predicted == truth).mean()),
+        "classes": version.classes.values,
+        "confusion": confusion,
+        "precision": precision,
+        "recall": recall,
+        "support": support,
+    }
+
+
+def _by_size(predicted: Array, truth: Array) -> dict[str, Any]:
+    squares, variances = ((predicted - truth) ** 2).mean(axis=0), truth.var(axis=0)
+    return {
+        "rmse": float(np.sqrt(squares.mean())),
+        "mae": float(np.abs(predicted - truth).mean()),
+        "r2": float(1 - (squares / variances).mean()) if np.all(variances > 0) else None,
+    }
+
+
+def _contrast(version: Version) -> float | None:
+    """How much farther a typical point is than the nearest one, as a share of the nearest's distance."""
+    live = version.live_rows()
+    if len(live) < 50:
+        return None
+    asked = trials.sample_of(live, 200)
+    nearest = float(np.median(trials.leave_one_out(version, asked, 1).found.distances))
+    others = version.subset(trials.sample_of(live, 101, seed=1))
+    typical = float(np.median(others.search(version.points(asked).as_queries(), 101).distances))
+    return typical / nearest - 1 if nearest > 0 else None
+
+
+def evaluate(version: Version, given: Rows | None, max_k: int) -> Evaluation:
+    schema, count = version.schema, version.counters.count
+    if schema.task == SEARCH:
+        raise InvalidInput("a search model has no labels or targets to evaluate")
+    if not 0 <= max_k <= _MOST_K:
+        raise InvalidInput(f"max_k must be from 1 to {_MOST_K}, not {max_k}")
+    own, asked = schema.settings.k, min(count, _LEFT_OUT) if given is None else len(given)
+    most = max_k or min(max(math.isqrt(count) * 5 // 4, _EVERY_K), _MOST_K, _MOST_CELLS // max(asked, 1))
+    if given is None:
+        trial = trials.leave_one_out(version, trials.sample_of(version.live_rows(), asked), max(most, own))
+    else:
+        trial = trials.held_out(version, given, max(most, own))
+    assert trial.truth is not None
+    width, weightings = trial.found.rows.shape[1], list(WEIGHTINGS)
+    ks = ks_to_try(min(most, width), min(own, width))
+    errors = trial.losses(ks, weightings)[:, :, 0]
+    best_k, best_weighting = np.unravel_index(errors.T.argmin(), errors.T.shape)
+    predicted = trial.near.nearest(own).predict(schema.settings.weights)
+
+    notes, unseen, contrast = [], None, _contrast(version)
+    if schema.task == CLASSIFICATION:
+        figures = _by_class(version, predicted, trial.truth)
+        if given is not None and given.labels is not None and (trial.truth < 0).any():
+            unseen = np.unique(given.labels[trial.truth < 0])
+            notes.append(f"{(trial.truth < 0).sum():,} rows have labels that the model has never seen; they count as errors.")
+    else:
+        figures = _by_size(predicted, trial.truth)
+    if trial.duplicates:
+        notes.append(
+            f"{trial.duplicates:,} of the rows equal a stored point. "
+            + ("Groups of up to 3 equal points were left out together." if given is None else "If they are copies, the figures are optimistic.")
+        )
+    if contrast is not None and contrast < _LOW_CONTRAST:
+        notes.append(
+            f"Distances have lost their contrast: a typical point is only {contrast:.0%} farther than "
+            "the nearest. Fewer or better columns may help."
+        )
+    if schema.tuning and given is None:
+        notes.append("This model was tuned on these rows, so the figures are optimistic; see its tuning figures.")
+    return Evaluation(
+        method="leave-one-out" if given is None else "given rows",
+        rows=len(predicted),
+        k=own,
+        weights=schema.settings.weights,
+        ks=np.array(ks),
+        weightings=tuple(weightings),
+        errors=errors,
+        best_k=ks[best_k],
+        best_weights=weightings[best_weighting],
+        root_n=math.sqrt(count),
+        duplicates=trial.duplicates,
+        unseen_labels=unseen,
+        contrast=contrast,
+        notes=tuple(notes),
+        **figures,
+    )

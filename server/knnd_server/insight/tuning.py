@@ -1,0 +1,128 @@
+"""Chooses k, the weighting, the metric and column weights, by leave-one-out."""
+
+import dataclasses
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from knnd.errors import InvalidInput
+from knnd.values import Array
+from knnd_server.features.arrays import ArrayEncoding
+from knnd_server.features.base import Encoding
+from knnd_server.features.tables import TableEncoding
+from knnd_server.insight import trials
+from knnd_server.models.schema import CLASSIFICATION, SEARCH
+from knnd_server.models.version import Version
+from knnd_server.predict.weights import WEIGHTINGS
+
+_QUERIES, _HELD_OUT, _POINTS = 2000, 2000, 100_000
+_KS = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 70, 100]
+_QUICK_KS = [5, 12, 30]
+_FACTORS = (0, 0.5, 2, 4)
+_PASSES = 2
+_GAIN = 0.998  # a change must lower the loss by 0.2%, or it is only fitting noise
+_MOST_SEARCHED = 40  # columns; past that, each pass would take too long, and they keep their start
+
+
+@dataclass(frozen=True)
+class _Result:
+    encoding: Encoding
+    loss: float
+    k: int
+    weighting: str
+
+
+def best_settings(trial: trials.Trial, ks: list[int], weightings: list[str], smooth: bool = True) -> tuple[float, int, str]:
+    """The lowest loss, and its k and weighting."""
+    ks = sorted({min(k, trial.found.rows.shape[1]) for k in ks})
+    losses = trial.losses(ks, weightings)[:, :, int(smooth)]
+    weighting, k = np.unravel_index(losses.argmin(), losses.shape)
+    return float(losses.min()), ks[k], weightings[weighting]
+
+
+def _binned(values: Array) -> Array:
+    distinct, codes = np.unique(values, return_inverse=True)
+    return codes if len(distinct) <= 32 else np.quantile(values, np.linspace(0, 1, 17)[1:-1]).searchsorted(values)
+
+
+def _information(columns: Array, answers: Array) -> Array:
+    """Weights from each column's mutual information with the answer, averaging 1."""
+    answer, found = _binned(answers.reshape(len(answers), -1)[:, 0]), []
+    for column in map(_binned, columns.T):
+        joint = np.zeros((column.max() + 1, answer.max() + 1))
+        np.add.at(joint, (column, answer), 1 / len(answer))
+        apart, seen = np.outer(joint.sum(axis=1), joint.sum(axis=0)), joint > 0
+        found.append(max((joint[seen] * np.log(joint[seen] / apart[seen])).sum(), 0.0))
+    return np.round(np.array(found) / (np.mean(found) or 1), 2)
+
+
+class _Search:
+    def __init__(self, version: Version, named: Collection[str]) -> None:
+        self._version, self._named, settings = version, named, version.schema.settings
+        self._queries = trials.sample_of(version.live_rows(), _QUERIES, seed=1)
+        self._ks = [settings.k] if "k" in named else None
+        self._weightings = [settings.weights] if "weights" in named else list(WEIGHTINGS)
+
+    def judge(self, encoding: Encoding, ks: list[int] = _QUICK_KS) -> _Result:
+        ks, schema = self._ks or ks, self._version.schema
+        try:
+            version = self._version.encoded(dataclasses.replace(schema, encoding=encoding))
+        except InvalidInput:  # a zero vector, under cosine
+            return _Result(encoding, math.inf, 0, "")
+        trial = trials.leave_one_out(version, self._queries, max(ks))
+        return _Result(encoding, *best_settings(trial, ks, self._weightings))
+
+    def encoding(self) -> Encoding:
+        start, settings = self._version.schema.encoding, self._version.schema.settings
+        # Other indexes than these may not serve every metric.
+        free = "metric" not in self._named and settings.index not in ("faiss-lsh", "faiss-ivf")
+        if isinstance(start, ArrayEncoding) and free:
+            others = (dataclasses.replace(start, metric=m) for m in ("cosine", "manhattan"))
+            best = self.judge(start)
+            for result in map(self.judge, others):
+                best = result if result.loss < _GAIN * best.loss else best
+            return best.encoding
+        if isinstance(start, TableEncoding) and settings.metric not in ("hamming", "haversine"):
+            return self._weighted(start, ["manhattan", "euclidean"] if free else [settings.metric])
+        return start
+
+    def _weighted(self, start: TableEncoding, metrics: list[str]) -> Encoding:
+        version, rows = self._version, trials.sample_of(self._version.live_rows(), 20_000)
+        starts = np.ones(start.dimensions), _information(version.points(rows).values, version.answers(rows))  # type: ignore[arg-type]
+        tried = [(self.judge(start.weighted(m, w)), m, w) for m in metrics for w in starts if w.any()]
+        best, metric, weights = min(tried, key=lambda each: each[0].loss)
+        for column in list(range(start.dimensions)) * _PASSES * (1 < start.dimensions <= _MOST_SEARCHED):
+            base = weights[column] or weights[weights > 0].min() / 2
+            for factor in _FACTORS:
+                changed = np.where(np.arange(len(weights)) == column, base * factor, weights)
+                if changed.any() and changed[column] != weights[column]:
+                    result = self.judge(start.weighted(metric, changed))
+                    if result.loss < _GAIN * best.loss:
+                        best, weights = result, changed
+                    elif factor == 2:  # more of it did not help, so much more will not
+                        break
+        return best.encoding
+
+
+def tune(version: Version, named: Collection[str]) -> Version:
+    """A fresh fit, with better settings than its defaults. Those that are named stay."""
+    schema, live = version.schema, version.live_rows()
+    if schema.task == SEARCH or len(live) < 10:
+        raise InvalidInput("tuning needs labels or targets, and at least 10 rows")
+    unseen = trials.sample_of(live, min(len(live) // 5, _HELD_OUT))
+    rest = version.subset(trials.sample_of(np.setdiff1d(live, unseen), _POINTS))
+    search = _Search(rest, named)
+    best = search.judge(search.encoding(), _KS)
+    settings = dataclasses.replace(schema.settings, k=best.k, weights=best.weighting, metric=best.encoding.metric)
+    tuned = dataclasses.replace(schema, settings=settings, encoding=best.encoding)
+
+    def score(candidate: Version) -> float:
+        own = candidate.schema.settings
+        error = trials.held_out(candidate, version.read(unseen), own.k).losses([own.k], [own.weights])[0, 0, 0]
+        return float(1 - error if schema.task == CLASSIFICATION else error)
+
+    measure = "RMSE" if schema.task != CLASSIFICATION else "accuracy" if settings.class_weights == "none" else "balanced accuracy"
+    figures = {"measure": measure, "rows": len(unseen), "before": score(rest), "after": score(rest.encoded(tuned))}
+    return version.encoded(dataclasses.replace(tuned, tuning=figures), exact=False)

@@ -1,0 +1,179 @@
+"""One query, from a request to its answer: validate, encode, search, then vote or average."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from knnd.errors import EmptyModel, InvalidInput
+from knnd.messages import Neighbors, Output, QueryRequest, QueryResponse
+from knnd.settings import checked
+from knnd.values import Features, count_rows, take
+from knnd_server.insight.calibrations import Calibrations
+from knnd_server.insight.density import Density
+from knnd_server.models.model import Model
+from knnd_server.models.recall import RecallMonitor
+from knnd_server.models.schema import CLASSIFICATION, REGRESSION, SEARCH
+from knnd_server.models.tags import Test, checked_tests
+from knnd_server.models.version import Version
+from knnd_server.predict import conformal
+from knnd_server.search.engine import Found
+from knnd_server.search.sparse_points import AnyPoints
+
+_PIECE_BYTES = 32 << 20  # of working memory, whatever the size of the batch
+_PIECE_ROWS = 1 << 15
+_ANY_TASK = (CLASSIFICATION, REGRESSION, SEARCH)
+# For each output: the tasks that give it, and how many neighbours it needs besides k.
+_NEEDS: dict[int, tuple[tuple[str, ...], int]] = {
+    Output.PREDICTION: ((CLASSIFICATION, REGRESSION), 0),
+    Output.PROBABILITIES: ((CLASSIFICATION,), 0),
+    Output.NEIGHBORS: (_ANY_TASK, 0),
+    Output.SET: ((CLASSIFICATION,), conformal.BREADTH),
+    Output.INTERVAL: ((REGRESSION,), conformal.BREADTH),
+    Output.NOVELTY: (_ANY_TASK, conformal.NOVELTY_NEIGHBORS),
+    Output.DENSITY: (_ANY_TASK, 0),
+    Output.WITHIN: (_ANY_TASK, 0),
+}
+_VOTED = {Output.PREDICTION, Output.PROBABILITIES, Output.SET, Output.INTERVAL}
+_CALIBRATED = {Output.SET, Output.INTERVAL, Output.NOVELTY}
+
+
+@dataclass(frozen=True)
+class Search:
+    """Queries that agree on all of this can be searched as one batch."""
+
+    version: Version
+    k: int
+    tests: tuple[Test, ...]
+    recall: float | None
+    monitor: RecallMonitor
+
+    def run(self, batches: list[AnyPoints]) -> list[Found]:
+        queries = batches[0].join(batches)
+        found = self.version.search(queries, self.k, self.tests, self.recall)
+        if (self.recall or self.version.schema.settings.recall) < 1:
+            self.monitor.offer(queries, found, lambda some: self.version.search(some, self.k, self.tests))
+        if len(batches) == 1:
+            return [found]
+        ends = itertools.accumulate(map(len, batches), initial=0)
+        return [found[first:last] for first, last in itertools.pairwise(ends)]
+
+
+def _checked_outputs(request: QueryRequest, task: str) -> set[int]:
+    outputs = set(request.outputs or [Output.NEIGHBORS if task == SEARCH else Output.PREDICTION])
+    for output in outputs:
+        if output not in _NEEDS:
+            raise InvalidInput(f"there is no output number {output}")
+        if task not in _NEEDS[output][0]:
+            raise InvalidInput(f"a {task} model gives no {Output(output).name.lower()}")
+    if Output.WITHIN in outputs and not (len(outputs) == 1 and request.radius is not None and request.radius >= 0):
+        raise InvalidInput("a radius search needs a radius of at least 0, and gives no other output")
+    if request.coverage is not None and not 0 < request.coverage < 1:
+        raise InvalidInput(f"coverage must be above 0 and below 1, not {request.coverage}")
+    return outputs
+
+
+class Question:
+    """A checked request, bound to one version for all of its rows."""
+
+    def __init__(
+        self,
+        model: Model,
+        request: QueryRequest,
+        find: Callable[[Search, AnyPoints], Found],
+        calibrations: Calibrations,
+    ) -> None:
+        version = self._version = model.version
+        schema, self._request, self._find = version.schema, request, find
+        given = checked({"k": request.k, "weights": request.weights, "recall": request.recall})
+        tests = checked_tests(request.where, schema.tag_kinds) if request.where else ()
+        outputs = self._outputs = _checked_outputs(request, schema.task)
+        self._k, self._weighting = given.get("k", schema.settings.k), given.get("weights", schema.settings.weights)
+        width = max(self._k, *(_NEEDS[output][1] for output in outputs))
+        self._search = Search(version, width, tests, request.recall, model.recall)
+        if outputs & _CALIBRATED:
+            self._conformal = calibrations.get(model, version, self._k, self._weighting, tests, request.recall)
+        if Output.DENSITY in outputs:
+            self._density = Density(version, tests, request.method or "gaussian", request.bandwidth, self._k)
+        self._classes_key = request.classes_key
+        self._answered = 0
+
+    def row_bytes(self) -> int:
+        """Roughly what one row's answer takes, while it is worked out and in the reply."""
+        version = self._version
+        per_neighbor = 24 + 8 * math.prod(version.schema.outputs)
+        by_class = Output.PROBABILITIES in self._outputs or Output.SET in self._outputs
+        return per_neighbor * max(min(self._search.k, version.counters.count), 1) + 8 * len(version.label_counts) * by_class
+
+    def answers(self, features: Features | None) -> Iterator[QueryResponse]:
+        """Answers for the next rows, a bounded piece at a time."""
+        if features is None:
+            raise InvalidInput("a query needs points")
+        version, count = self._version, count_rows(features)
+        encoding, scratch = version.schema.encoding, version.parts[0].segment.points.scratch
+        step = max(min(_PIECE_BYTES // (self.row_bytes() + scratch), _PIECE_ROWS), 1)
+        for first in range(0, max(count, 1), step):
+            piece = features if count <= step else take(features, slice(first, first + step))
+            queries = encoding.encode(encoding.select(piece, self._answered), self._answered).as_queries()
+            self._answered += len(queries)
+            fields = self._within(queries) if Output.WITHIN in self._outputs else self._fields(queries)
+            if version.schema.task == CLASSIFICATION:
+                fields["classes_key"] = key = version.classes.key
+                if key != self._classes_key:
+                    fields["classes"], self._classes_key = version.classes.values, key
+            yield QueryResponse(revision=version.revision, **fields)
+
+    def _neighbors(self, found: Found) -> Neighbors:
+        version = self._version
+        ids, answers = version.gather(found.rows, lambda segment: segment.rows.ids), version.answers(found.rows)
+        if version.schema.task == CLASSIFICATION:
+            return Neighbors(ids, found.distances, labels=version.classes.values[answers])
+        return Neighbors(ids, found.distances, targets=answers)
+
+    def _fields(self, queries: AnyPoints) -> dict[str, Any]:
+        version, outputs, fields = self._version, self._outputs, dict[str, Any]()
+        if Output.DENSITY in outputs:
+            fields["log_density"] = self._density.logs(queries)
+            if len(outputs) == 1:
+                return fields
+        found = self._find(self._search, queries)
+        if Output.NEIGHBORS in outputs:
+            fields["neighbors"] = self._neighbors(found[:, : self._k])
+        if Output.NOVELTY in outputs:
+            fields["novelty"] = self._conformal.p_values(found.distances)
+        if outputs.isdisjoint(_VOTED):
+            return fields
+        if len(found.rows) and not found.rows.size:
+            cause = "no point passes the filter" if self._search.tests else "the model has no points"
+            raise EmptyModel(f"there is nothing to predict from: {cause}")
+        near, coverage = version.neighborhoods(found), self._request.coverage or 0.9
+        if Output.PREDICTION in outputs:
+            predicted = near.nearest(self._k).predict(self._weighting)
+            fields["predictions"] = predicted if near.class_weights is None else version.classes.values[predicted]
+        if Output.PROBABILITIES in outputs:
+            fields["probabilities"] = near.nearest(self._k).shares(self._weighting)
+        if Output.SET in outputs:
+            fields["sets"] = self._conformal.sets(near, coverage)
+        if Output.INTERVAL in outputs:
+            fields["low"], fields["high"] = self._conformal.intervals(near, coverage)
+        return fields
+
+    def _within(self, queries: AnyPoints) -> dict[str, Any]:
+        """Asks for ever more neighbours, until the last is outside the radius or one past the limit."""
+        search, radius, pending, k = self._search, self._request.radius, np.arange(len(queries)), 2
+        rounds = []
+        while len(pending) or not rounds:
+            k = min(8 * k, self._k + 1)
+            found = self._find(Search(search.version, k, search.tests, search.recall, search.monitor), queries[pending])
+            inside = found.distances <= radius
+            again = (inside.sum(axis=1) == k) & (k <= self._k)
+            owners, ranks = np.nonzero(inside & ~again[:, None])
+            rounds.append((pending[owners], ranks, found.rows[owners, ranks], found.distances[owners, ranks]))
+            pending = pending[again]
+        owners, ranks, rows, distances = map(np.concatenate, zip(*rounds, strict=True))
+        counts, order = np.bincount(owners, minlength=len(queries)), owners.argsort(kind="stable")
+        listed = self._neighbors(Found(rows, distances)[order[ranks[order] < self._k]])
+        return {"neighbors": listed, "counts": np.minimum(counts, self._k), "truncated": counts > self._k}
