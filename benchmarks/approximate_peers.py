@@ -9,7 +9,33 @@ import lorann
 from benchmarks.harness import CORES
 
 _EF = (10, 12, 14, 17, 20, 24, 28, 34, 40, 48, 58, 70, 85, 100, 130, 170, 220, 300, 400, 600)
-_PROBES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 17, 20, 24, 28, 34, 40, 48, 58, 70, 85, 100, 130, 170, 220)
+_PROBES = (
+    1,
+    2,
+    3,
+    4,
+    5,
+    6,
+    7,
+    8,
+    10,
+    12,
+    14,
+    17,
+    20,
+    24,
+    28,
+    34,
+    40,
+    48,
+    58,
+    70,
+    85,
+    100,
+    130,
+    170,
+    220,
+)
 
 
 def hnswlib_index(train, links=16):
@@ -23,7 +49,9 @@ def hnswlib_ladder(index, k):
     def search(ef):
         def run(queries):
             index.set_ef(ef)
-            return index.knn_query(queries, k, num_threads=CORES if len(queries) > 1 else 1)[0].astype(int)
+            return index.knn_query(queries, k, num_threads=CORES if len(queries) > 1 else 1)[
+                0
+            ].astype(int)
 
         return run
 
@@ -66,7 +94,9 @@ def lorann_peer(train, k):
     for cells in _cell_counts(train):
         for kept in (128, 256):
             reduced = kept if kept < train.shape[1] else None
-            index = lorann.LorannIndex(train, cells, reduced, quantization_bits=8, distance=lorann.L2)
+            index = lorann.LorannIndex(
+                train, cells, reduced, quantization_bits=8, distance=lorann.L2
+            )
             index.build(n_threads=CORES)
 
             def search(probes, reranked, index=index):

@@ -37,7 +37,9 @@ class Dataset:
 def parser(description, *sets):
     made = argparse.ArgumentParser(description=description)
     made.add_argument("folder", type=Path, help="holds the data files")
-    made.add_argument("sets", nargs="*", default=list(sets), help="file names, without their ending")
+    made.add_argument(
+        "sets", nargs="*", default=list(sets), help="file names, without their ending"
+    )
     return made
 
 
@@ -57,14 +59,18 @@ def datasets(arguments):
 def clustered(count, dimensions, queries=2000, classes=10, seed=0):
     """1,000 overlapping clusters, each spread mostly along 16 directions of a shared 48."""
     random = np.random.default_rng(seed)
-    shared = np.linalg.qr(random.normal(size=(dimensions, min(48, dimensions))))[0].T.astype(np.float32)
+    shared = np.linalg.qr(random.normal(size=(dimensions, min(48, dimensions))))[0].T.astype(
+        np.float32
+    )
     centres = random.normal(size=(1000, len(shared))).astype(np.float32)
     spreads = (random.random(centres.shape) < 1 / 3) * np.float32(0.8) + np.float32(0.1)
     owners = random.integers(1000, size=count + queries)
     rows = np.empty((count + queries, dimensions), np.float32)
     for first in range(0, len(rows), 65536):
         own = owners[first : first + 65536]
-        inner = centres[own] + spreads[own] * random.standard_normal((len(own), len(shared)), np.float32)
+        inner = centres[own] + spreads[own] * random.standard_normal(
+            (len(own), len(shared)), np.float32
+        )
         noise = random.standard_normal((len(own), dimensions), np.float32)
         rows[first : first + len(own)] = inner @ shared + noise * np.float32(dimensions**-0.5)
     labels = owners % classes
@@ -117,7 +123,9 @@ def race(contenders, rounds=3):
         for name, work in contenders.items():
             seconds, results[name] = timed(work)
             best[name] = min(best[name], seconds)
-            time.sleep(0.1 if seconds > 0.003 else 0.02)  # OpenMP and BLAS threads spin after a call
+            time.sleep(
+                0.1 if seconds > 0.003 else 0.02
+            )  # OpenMP and BLAS threads spin after a call
     return best, results
 
 
@@ -130,7 +138,9 @@ def server(*flags, directory=None):
     """A client of `knnd serve` in another process, with that process and its address."""
     with tempfile.TemporaryDirectory() as scratch:
         serve = command("serve", "--port", 0, "--data-dir", directory or scratch, *flags)
-        with subprocess.Popen(serve, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
+        with subprocess.Popen(
+            serve, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+        ) as process:
             try:
                 address = process.stdout.readline().split()[-1]
                 with knnd.connect(address) as client:

@@ -6,6 +6,8 @@ lint:
     - COMMENT_RPC
     - COMMENT_SERVICE
     - COMMENT_ENUM
+  ignore:
+    - inference # its names are fixed by the Open Inference Protocol
 breaking:
   use:
     - FILE

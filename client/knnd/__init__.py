@@ -20,6 +20,7 @@ from knnd.errors import (
     InvalidInput,
     NotFound,
     Overloaded,
+    ReadOnly,
     Unauthenticated,
     Unavailable,
 )
@@ -47,6 +48,7 @@ __all__ = [
     "NotFound",
     "Output",
     "Overloaded",
+    "ReadOnly",
     "Rows",
     "Settings",
     "Suspects",

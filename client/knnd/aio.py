@@ -2,13 +2,14 @@
 
 import asyncio
 import os
+from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, Self
 
 import grpc
 
 from knnd.calls import Awaiting, Call
-from knnd.channel import Attempts, Endpoint, stubs
+from knnd.channel import Attempts, Endpoint, Links
 from knnd.client import DEFAULT_ADDRESS, RETRIES, BaseClient
 from knnd.errors import Unavailable
 from knnd.messages import ModelResponse
@@ -25,19 +26,18 @@ class Client(BaseClient[Model], Awaiting):
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._channel: Any = None
+        self._links: Links | None = None
         self._closed = False
 
     async def _run(self, call: Call[Any]) -> Any:
         if self._closed:
             raise Unavailable("this client is closed")
-        if self._channel is None:  # a channel belongs to the loop that it is made in
-            self._channel = self._endpoint.open(grpc.aio)
-            self._stub = stubs(self._channel)
-        attempts = Attempts(self._endpoint, call.rpc, call.request)
+        if self._links is None:  # a channel belongs to the loop that it is made in
+            self._links = Links(grpc.aio, self._endpoint)
+        attempts = Attempts(self._links, call.rpc, call.request)
         load = attempts.route.response.load
         while True:
-            pending = attempts.start(self._stub(attempts.route))
+            pending = attempts.start()
             try:
                 if attempts.route.shape.endswith("unary"):
                     return call.finish([load(await pending)])
@@ -50,8 +50,8 @@ class Client(BaseClient[Model], Awaiting):
 
     async def close(self) -> None:
         self._closed = True
-        if self._channel is not None:
-            await self._channel.close()
+        for link in self._links.all if self._links else ():
+            await link.channel.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -63,7 +63,7 @@ class Client(BaseClient[Model], Awaiting):
 
 
 def connect(
-    address: str = DEFAULT_ADDRESS,
+    address: str | Sequence[str] = DEFAULT_ADDRESS,
     *,
     token: str | None = None,
     tls: Tls | bool | str | os.PathLike[str] = False,

@@ -1,10 +1,11 @@
 """What the blocking and async gRPC transports share: channels, chunks, retries and errors."""
 
 import dataclasses
+import itertools
 import os
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from knnd.values import count_rows, size_in_bytes, take
 DEFAULT_TIMEOUT, SLOW_TIMEOUT = 60.0, 3600.0
 _CHUNK_BYTES, _CHUNK_ROWS = 8 << 20, 1 << 16
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_DOWN_SECONDS = 2.0
 _OPTIONS = (
     ("grpc.max_send_message_length", wire.MAX_MESSAGE_BYTES),
     ("grpc.max_receive_message_length", -1),
@@ -35,9 +37,9 @@ _OPTIONS = (
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A server, and how to call it."""
+    """A server, or several that serve the same models, and how to call them."""
 
-    address: str
+    address: str | Sequence[str]
     token: str | None = dataclasses.field(repr=False)
     tls: Tls | bool | str | os.PathLike[str]
     timeout: float | None
@@ -47,10 +49,9 @@ class Endpoint:
         if self.token is not None and not (self.token.isascii() and self.token.isprintable()):
             raise errors.InvalidInput("a token must be printable ASCII")
 
-    def open(self, api: Any) -> Any:
-        """A channel from `grpc` or `grpc.aio`."""
+    def credentials(self) -> grpc.ChannelCredentials | None:
         if not self.tls:
-            return api.insecure_channel(self.address, _OPTIONS)
+            return None
         tls = (
             Tls() if self.tls is True else self.tls if isinstance(self.tls, Tls) else Tls(self.tls)
         )
@@ -58,8 +59,53 @@ class Endpoint:
             files = [path and Path(path).read_bytes() for path in (tls.ca, tls.key, tls.cert)]
         except OSError as error:
             raise errors.InvalidInput(f"cannot read {error.filename}: {error.strerror}") from None
-        credentials = grpc.ssl_channel_credentials(*files)  # type: ignore[arg-type]
-        return api.secure_channel(self.address, credentials, _OPTIONS)
+        return grpc.ssl_channel_credentials(*files)  # type: ignore[arg-type]
+
+
+class Link:
+    """A channel, from `grpc` or `grpc.aio`, to one address. Its stubs take and return bytes."""
+
+    def __init__(self, api: Any, address: str, credentials: grpc.ChannelCredentials | None) -> None:
+        # A dns: name stands for all the servers that it resolves to.
+        options = (
+            *_OPTIONS,
+            *[("grpc.lb_policy_name", "round_robin")] * address.startswith("dns:"),
+        )
+        self.address, self.down_until = address, 0.0
+        self.channel = (
+            api.secure_channel(address, credentials, options)
+            if credentials
+            else api.insecure_channel(address, options)
+        )
+        self._stubs: dict[str, Any] = {}
+
+    def stub(self, route: wire.Route) -> Any:
+        if route.path not in self._stubs:
+            self._stubs[route.path] = getattr(self.channel, route.shape)(route.path)
+        return self._stubs[route.path]
+
+
+class Links:
+    """Takes calls to each address in turn, passing over those that have just failed."""
+
+    def __init__(self, api: Any, endpoint: Endpoint) -> None:
+        given, credentials = endpoint.address, endpoint.credentials()
+        addresses = [
+            a.strip() for a in (given.split(",") if isinstance(given, str) else given) if a.strip()
+        ]
+        if not addresses:
+            raise errors.InvalidInput("give the address of a server, as HOST:PORT")
+        self.endpoint, self.all = (
+            endpoint,
+            [Link(api, address, credentials) for address in addresses],
+        )
+        self._turns = itertools.count()
+
+    def in_order(self) -> list[Link]:
+        if len(self.all) == 1:
+            return self.all[:]
+        first, now = next(self._turns) % len(self.all), time.monotonic()
+        return sorted(self.all[first:] + self.all[:first], key=lambda link: link.down_until > now)
 
 
 def _chunks(rpc: Rpc, request: Any) -> Iterator[Any]:
@@ -88,8 +134,10 @@ def _chunks(rpc: Rpc, request: Any) -> Iterator[Any]:
 class Attempts:
     """One call, over its first try and its retries."""
 
-    def __init__(self, endpoint: Endpoint, rpc: Rpc, request: Any) -> None:
-        self.route = wire.route(rpc)
+    def __init__(self, links: Links, rpc: Rpc, request: Any) -> None:
+        endpoint, self.route = links.endpoint, wire.route(rpc)
+        self._links, self._untried = links, links.in_order()
+        self._passing: errors.Error | None = None
         self._endpoint, self._rpc, self._request = endpoint, rpc, request
         self._timeout = endpoint.timeout or (SLOW_TIMEOUT if rpc.slow else DEFAULT_TIMEOUT)
         self._deadline = time.monotonic() + self._timeout
@@ -97,9 +145,10 @@ class Attempts:
         self._retries = 0 if rpc is DELETE_MODEL else endpoint.retries
         self._pause = _FIRST_PAUSE
 
-    def start(self, stub: Any) -> Any:
+    def start(self) -> Any:
+        self._link = self._untried.pop(0)
         dump, token = self.route.request.dump, self._endpoint.token
-        return stub(
+        return self._link.stub(self.route)(
             map(dump, _chunks(self._rpc, self._request))
             if self._rpc.upload
             else dump(self._request),
@@ -110,21 +159,23 @@ class Attempts:
     def failed(self, failure: Any, replied: bool) -> float:
         """How long to wait before trying again. Raises knnd's form of the failure instead, if final."""
         error = self._translate(failure)
-        pause = self._pause * random.uniform(0.5, 1.0)
         passing = type(error) in (errors.Unavailable, errors.Overloaded)
-        if (
-            replied
-            or not passing
-            or self._retries <= 0
-            or time.monotonic() + pause > self._deadline
-        ):
+        if replied or not (passing or isinstance(error, errors.ReadOnly)):
             raise error from None
+        if passing:  # worth reporting over a replica's refusal, and worth trying again
+            self._passing, self._link.down_until = error, time.monotonic() + _DOWN_SECONDS
+        if self._untried:
+            return 0.0
+        pause = self._pause * random.uniform(0.5, 1.0)
+        if not self._passing or self._retries <= 0 or time.monotonic() + pause > self._deadline:
+            raise self._passing or error from None
+        self._untried = self._links.in_order()
         self._retries -= 1
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
         return pause
 
     def _translate(self, failure: Any) -> errors.Error:
-        status, text, address = failure.code().name, failure.details() or "", self._endpoint.address
+        status, text, address = failure.code().name, failure.details() or "", self._link.address
         for key, reason in failure.trailing_metadata() or ():
             if key == errors.REASON_KEY:
                 return errors.BY_REASON.get(reason, errors.Error)(text)
@@ -135,15 +186,3 @@ class Attempts:
         if status in ("UNAVAILABLE", "CANCELLED"):
             return errors.Unavailable(f"cannot reach knnd at {address}: {text}")
         return errors.Error(f"{status} from {address}: {text}")
-
-
-def stubs(channel: Any) -> Any:
-    """Each call's stub on a channel, made on first use. Stubs take and return bytes."""
-    made: dict[str, Any] = {}
-
-    def stub(route: wire.Route) -> Any:
-        if route.path not in made:
-            made[route.path] = getattr(channel, route.shape)(route.path)
-        return made[route.path]
-
-    return stub

@@ -1,7 +1,7 @@
 """The client: what works on whole models."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
@@ -120,7 +120,7 @@ class Client(BaseClient[Model], Blocking):
 
 
 def connect(
-    address: str = DEFAULT_ADDRESS,
+    address: str | Sequence[str] = DEFAULT_ADDRESS,
     *,
     token: str | None = None,
     tls: Tls | bool | str | os.PathLike[str] = False,
@@ -129,6 +129,8 @@ def connect(
 ) -> Client:
     """A client of the server at HOST:PORT. The connection is made on first use.
 
+    address
+        Or several, as a list or with commas: calls are balanced over them, and fail over.
     token
         A bearer token, where the server asks for one.
     tls

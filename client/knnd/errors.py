@@ -67,6 +67,10 @@ class Unauthenticated(Denied):
     status = "UNAUTHENTICATED"
 
 
+class ReadOnly(Denied):
+    """The server is a replica, which takes no writes."""
+
+
 class Damaged(Error):
     """A model's files failed their checks, or come from a newer release, so it is not served."""
 

@@ -31,6 +31,7 @@ class ServerOptions:
     tokens: tuple[str, ...] = field(default=(), repr=False)
     read_tokens: tuple[str, ...] = field(default=(), repr=False)
     insecure: bool = False
+    health_port: int | None = None
     metrics_port: int | None = None
     max_queue: int = 128
     max_memory: int | None = None

@@ -136,7 +136,9 @@ class BaseModel:
         return self._query(Q, (Output.NEIGHBORS,), options, lambda r: presented(r.neighbors))
 
     @operation
-    def within(self, Q: Any, radius: float, limit: int = 1000, **options: Any) -> Call[list[Within]]:
+    def within(
+        self, Q: Any, radius: float, limit: int = 1000, **options: Any
+    ) -> Call[list[Within]]:
         """For each row, the stored points no farther than the radius: at most the nearest `limit`."""
         return self._query(Q, (Output.WITHIN,), options | {"k": limit, "radius": radius}, _ragged)
 
@@ -150,10 +152,14 @@ class BaseModel:
         return self._query(Q, (Output.SET,), options | {"coverage": coverage}, pick)
 
     @operation
-    def predict_interval(self, Q: Any, coverage: float = 0.9, **options: Any) -> Call[tuple[Array, Array]]:
+    def predict_interval(
+        self, Q: Any, coverage: float = 0.9, **options: Any
+    ) -> Call[tuple[Array, Array]]:
         """(low, high), which hold the true target in about this share of rows."""
         options["coverage"] = coverage
-        return self._query(Q, (Output.INTERVAL,), options, lambda r: (presented(r.low), presented(r.high)))
+        return self._query(
+            Q, (Output.INTERVAL,), options, lambda r: (presented(r.low), presented(r.high))
+        )
 
     @operation
     def novelty(self, Q: Any, **options: Any) -> Call[Array]:
@@ -162,7 +168,12 @@ class BaseModel:
 
     @operation
     def density(
-        self, Q: Any, method: str = "gaussian", bandwidth: float | None = None, log: bool = False, **options: Any
+        self,
+        Q: Any,
+        method: str = "gaussian",
+        bandwidth: float | None = None,
+        log: bool = False,
+        **options: Any,
     ) -> Call[Array]:
         """The density at each row, by `gaussian`, `naive`, `histogram` or `knn`.
 
@@ -173,11 +184,19 @@ class BaseModel:
             logs: Array = presented(reply.log_density)
             return logs if log else np.exp(logs)
 
-        return self._query(Q, (Output.DENSITY,), options | {"method": method, "bandwidth": bandwidth}, pick)
+        return self._query(
+            Q, (Output.DENSITY,), options | {"method": method, "bandwidth": bandwidth}, pick
+        )
 
     @operation
     def evaluate(
-        self, X: Any = None, *, labels: Any = None, targets: Any = None, max_k: int = 0, baselines: bool = False
+        self,
+        X: Any = None,
+        *,
+        labels: Any = None,
+        targets: Any = None,
+        max_k: int = 0,
+        baselines: bool = False,
     ) -> Call[m.Evaluation]:
         """How well the model predicts these rows or, with none, its own by leave-one-out.
 
@@ -194,12 +213,16 @@ class BaseModel:
     def calibrate(self, X: Any, *, labels: Any = None, targets: Any = None) -> Call[None]:
         """Has sets, intervals and novelty rest on these held-out rows. None restores leave-one-out."""
         rows = None if X is None else inputs.as_rows(X, labels, targets, None, None)
-        return single(m.CALIBRATE, m.CalibrateRequest(self.name, rows, len(rows or ())), lambda _: None)
+        return single(
+            m.CALIBRATE, m.CalibrateRequest(self.name, rows, len(rows or ())), lambda _: None
+        )
 
     @operation
     def suspects(self, k: int | None = None) -> Call[m.Suspects]:
         """Stored points that are probably mislabelled, judged by k neighbours (default 7)."""
-        return single(m.FIND_SUSPECTS, m.FindSuspectsRequest(self.name, **checked({"k": k})), presented)
+        return single(
+            m.FIND_SUSPECTS, m.FindSuspectsRequest(self.name, **checked({"k": k})), presented
+        )
 
     def _copy(self, name: str, replace: bool, condense: bool, options: dict[str, Any]) -> Call[Any]:
         def finish(reply: m.CopyModelResponse) -> Any:
@@ -207,7 +230,9 @@ class BaseModel:
             copy.condensation = reply.condensation
             return copy
 
-        request = m.CopyModelRequest(self.name, str(name), request_id(), checked(options), replace, condense)
+        request = m.CopyModelRequest(
+            self.name, str(name), request_id(), checked(options), replace, condense
+        )
         return single(m.COPY_MODEL, request, finish)
 
     @operation
@@ -252,7 +277,9 @@ class BaseModel:
         """Points as they were given: those with these ids, or all that pass `where`, or a sample of those."""
         listed = None if ids is None else inputs.as_values(ids, "ids")
         count = 0 if listed is None else len(listed)
-        request = m.GetPointsRequest(self.name, listed, count, inputs.as_conditions(where), int(sample))
+        request = m.GetPointsRequest(
+            self.name, listed, count, inputs.as_conditions(where), int(sample)
+        )
         return Call(
             m.GET_POINTS, request, lambda replies: presented(Rows.join([r.rows for r in replies]))
         )

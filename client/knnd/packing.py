@@ -30,7 +30,7 @@ _PLAIN = {"text": "strings", "integer": "integers", "float": "numbers", "boolean
 _MAX_AXIS = 2**31
 
 
-def _shaped(flat: Array, declared: Any, what: str) -> Array:
+def shaped(flat: Array, declared: Any, what: str) -> Array:
     shape = tuple(declared) or (flat.size,)
     if (
         len(shape) > 3
@@ -53,7 +53,7 @@ def write_tensor(array: Array, message: Any, plain: bool = False) -> None:
 def read_tensor(message: Any) -> Array:
     data = message.data
     if not data and not message.dtype:
-        return _shaped(np.array(message.numbers, np.float64), message.shape, "a tensor")
+        return shaped(np.array(message.numbers, np.float64), message.shape, "a tensor")
     dtype = _DTYPES.get(message.dtype)
     if dtype is None or message.numbers:
         raise InvalidInput(
@@ -62,7 +62,7 @@ def read_tensor(message: Any) -> Array:
     if len(data) % dtype.itemsize:
         raise InvalidInput(f"a tensor's {len(data)} bytes are not a whole number of {dtype} values")
     flat = np.frombuffer(data, np.uint8) != 0 if dtype == np.bool_ else np.frombuffer(data, dtype)
-    return _shaped(flat, message.shape, "a tensor")
+    return shaped(flat, message.shape, "a tensor")
 
 
 def write_column(column: Column, message: Any, plain: bool = False) -> None:
@@ -111,7 +111,7 @@ def read_column(message: Any) -> Column:
         return np.where(valid, values.astype(object), None)  # type: ignore[call-overload,no-any-return]
     listed = list(given[forms.pop()]) if forms else []
     flat = objects(listed) if "strings" in given else np.array(listed)
-    return _shaped(flat, message.shape, "a column")
+    return shaped(flat, message.shape, "a column")
 
 
 def write_table(table: Table, message: Any, plain: bool = False) -> None:

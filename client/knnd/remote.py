@@ -6,30 +6,30 @@ from typing import Any
 
 import grpc
 
-from knnd.channel import Attempts, Endpoint, stubs
-from knnd.messages import Rpc
+from knnd.channel import Attempts, Endpoint, Links
+from knnd.messages import BACKUP, Rpc
 
 
 class Remote:
     def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
-        self._channel = endpoint.open(grpc)
-        self._stub = stubs(self._channel)
+        self._links = Links(grpc, endpoint)
 
     def call(self, rpc: Rpc, requests: Iterable[Any]) -> Iterator[Any]:
         (request,) = requests
-        attempts, replied = Attempts(self._endpoint, rpc, request), False
+        attempts, replied = Attempts(self._links, rpc, request), False
         load = attempts.route.response.load
         while True:
             try:
-                replies = attempts.start(self._stub(attempts.route))
+                replies = attempts.start()
                 if isinstance(replies, bytes):
                     yield load(replies)
                     return
                 try:
-                    for reply in replies:
+                    # Replies are gathered first, so that a broken stream can be begun again.
+                    # Only a backup is too large for that.
+                    for reply in map(load, replies) if rpc is BACKUP else list(map(load, replies)):
                         replied = True
-                        yield load(reply)
+                        yield reply
                     return
                 finally:
                     replies.cancel()  # so that the server stops, if the reader did
@@ -37,4 +37,5 @@ class Remote:
                 time.sleep(attempts.failed(failure, replied))
 
     def close(self) -> None:
-        self._channel.close()
+        for link in self._links.all:
+            link.channel.close()

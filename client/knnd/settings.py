@@ -31,7 +31,9 @@ class Option:
         return self.kind(value)
 
 
-def _option(default: Any, help: str, expected: str, accepts: Callable[[Any], object] = lambda _: True) -> Any:
+def _option(
+    default: Any, help: str, expected: str, accepts: Callable[[Any], object] = lambda _: True
+) -> Any:
     option = Option(type(default), help, expected, accepts)
     return dataclasses.field(default=default, metadata={"option": option})
 
@@ -66,10 +68,19 @@ class Settings:
     text: str = _choice("How words are counted", "tfidf", "counts", "binary")
     class_weights: str = _choice("Whether rare classes count for more", "none", "balanced")
     index: str = _choice(
-        "What proposes candidates", "auto", "scan", "kdtree", "faiss-flat", "torch", *APPROXIMATE_ONLY
+        "What proposes candidates",
+        "auto",
+        "scan",
+        "kdtree",
+        "faiss-flat",
+        "torch",
+        *APPROXIMATE_ONLY,
     )
     recall: float = _option(
-        1.0, "The share of true neighbours to find; 1 is exact", "above 0 and at most 1", lambda r: 0 < r <= 1
+        1.0,
+        "The share of true neighbours to find; 1 is exact",
+        "above 0 and at most 1",
+        lambda r: 0 < r <= 1,
     )
     device: str = _option(
         "auto",
@@ -92,17 +103,33 @@ class Settings:
     nlist: int = _count(0, "faiss-ivf: cells", 1 << 20)
     nprobe: int = _count(0, "faiss-ivf: cells to search, in place of a recall", 1 << 20)
     ef_search: int = _count(0, "faiss-hnsw: search breadth, in place of a recall", MAX_K)
-    candidates: int = _count(0, "faiss-lsh, -hnsw and -ivf: rows to refine, in place of a recall", MAX_K)
+    candidates: int = _count(
+        0, "faiss-lsh, -hnsw and -ivf: rows to refine, in place of a recall", MAX_K
+    )
 
     @classmethod
     def of(cls, named: Mapping[str, Any]) -> "Settings":
         """From checked options, with the defaults that depend on other options."""
         if "p" in named and named.get("metric") != "minkowski":
-            raise InvalidInput("p is the power of the minkowski metric; set metric to minkowski too")
-        return cls(**{"recall": 0.95 if named.get("index") in APPROXIMATE_ONLY else 1.0} | dict(named))
+            raise InvalidInput(
+                "p is the power of the minkowski metric; set metric to minkowski too"
+            )
+        return cls(
+            **{"recall": 0.95 if named.get("index") in APPROXIMATE_ONLY else 1.0} | dict(named)
+        )
 
 
-INDEX_OPTIONS = ("index", "recall", "device", "shards", "nbits", "hnsw_m", "nlist", "nprobe", "ef_search", "candidates")
+INDEX_OPTIONS = (
+    "index",
+    "recall",
+    "device",
+    "nbits",
+    "hnsw_m",
+    "nlist",
+    "nprobe",
+    "ef_search",
+    "candidates",
+)
 """Those that change how neighbours are found, and not which ones are right."""
 OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in dataclasses.fields(Settings)}
 

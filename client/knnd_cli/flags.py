@@ -40,7 +40,9 @@ def listed(values: list[str] | None) -> list[str]:
 @dataclass(frozen=True)
 class Connection:
     data_dir: DataDir = None
-    server: Annotated[str | None, flag("HOST:PORT of a server; several, with commas, for replicas.", "Server")] = None
+    server: Annotated[
+        str | None, flag("HOST:PORT of a server; several, with commas, for replicas.", "Server")
+    ] = None
     token: Annotated[str | None, flag("Its bearer token. Prefer the variable.", "Server")] = None
     tls: Annotated[bool, flag("Use TLS, trusting the public roots.", "Server", "--tls")] = False
     tls_ca: Annotated[Path | None, flag("Use TLS, trusting this CA certificate.", "Server")] = None
@@ -73,9 +75,21 @@ class Connection:
 class FileForm:
     """What a file does not always say of itself."""
 
-    format: Annotated[str | None, flag("csv, parquet, jsonl, xlsx, npy or npz. Default: by its name.", "File")] = None
-    header: Annotated[bool | None, flag("Whether the first row names the columns.", "File", "--header/--no-header", show_default=False)] = None
-    skip_rows: Annotated[int | None, flag("Lines to pass over before the table.", "File", min=0)] = None
+    format: Annotated[
+        str | None, flag("csv, parquet, jsonl, xlsx, npy or npz. Default: by its name.", "File")
+    ] = None
+    header: Annotated[
+        bool | None,
+        flag(
+            "Whether the first row names the columns.",
+            "File",
+            "--header/--no-header",
+            show_default=False,
+        ),
+    ] = None
+    skip_rows: Annotated[
+        int | None, flag("Lines to pass over before the table.", "File", min=0)
+    ] = None
     separator: Annotated[str | None, flag("The character between values, or 'tab'.", "File")] = None
     decimal: Annotated[str | None, flag("The decimal mark: . or ,", "File")] = None
     encoding: Annotated[str, flag("The text encoding, such as cp1252 or utf-16.", "File")] = "utf-8"
@@ -88,30 +102,42 @@ class QueryFlags:
     k: Annotated[int | None, flag("Override the model's k.", "Query", "--k", "-k")] = None
     weights: Annotated[str | None, flag("Override its weighting.", "Query")] = None
     recall: Annotated[float | None, flag("Override its recall.", "Query")] = None
-    where: Annotated[list[str] | None, flag("A filter: tenant=a,b or year>=2020. Can be repeated.", "Query")] = None
+    where: Annotated[
+        list[str] | None, flag("A filter: tenant=a,b or year>=2020. Can be repeated.", "Query")
+    ] = None
 
 
 def _fit_flag(name: str) -> tuple[str, Any, Any]:
     option, default = OPTIONS[name], getattr(Settings, name)
-    text = option.help + (f": {option.expected.removeprefix('one of ')}." if "one of" in option.expected else ".")
+    text = option.help + (
+        f": {option.expected.removeprefix('one of ')}." if "one of" in option.expected else "."
+    )
     text += f" Default: {default}." if default and "one of" not in option.expected else ""
     names = [f"--{name.replace('_', '-')}", *(["-k"] if name == "k" else [])]
     kind: Any = list[str] if option.kind is tuple else option.kind
     return name, Annotated[kind | None, flag(text, "Model", *names, show_default=False)], None
 
 
-FitFlags: Any = dataclasses.make_dataclass("FitFlags", [_fit_flag(name) for name in OPTIONS if name != "answer_names"], frozen=True)
+FitFlags: Any = dataclasses.make_dataclass(
+    "FitFlags", [_fit_flag(name) for name in OPTIONS if name != "answer_names"], frozen=True
+)
 """One flag for each of the library's options."""
 
 
 def expanded(command: Callable[..., None]) -> Callable[..., None]:
     """Shows Typer the fields of each dataclass that a command takes, as flags of their own."""
     hints = typing.get_type_hints(command, include_extras=True)
-    groups = {name: hint for name, hint in hints.items() if isinstance(hint, type) and dataclasses.is_dataclass(hint)}
+    groups = {
+        name: hint
+        for name, hint in hints.items()
+        if isinstance(hint, type) and dataclasses.is_dataclass(hint)
+    }
     own = inspect.signature(command).parameters
     parameters = [parameter for name, parameter in own.items() if name not in groups]
     parameters += [
-        inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.type)
+        inspect.Parameter(
+            field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.type
+        )
         for group in groups.values()
         for field in dataclasses.fields(group)
     ]

@@ -15,7 +15,7 @@ from knnd_cli.terminal import printable
 
 COMMANDS = {
     "Start here": [serving.demo, serving.serve, models.fit, scoring.predict],
-    "Models": [models.models, models.info, models.drop, models.backup],
+    "Models": [models.models, models.info, models.drop, models.backup, serving.health],
     "Points": [scoring.neighbors, points.upsert, points.delete, points.get, points.compact],
     "Know a model": [
         insight.evaluate,

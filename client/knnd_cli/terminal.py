@@ -22,7 +22,13 @@ def note(text: str) -> None:
 
 def figure(value: object) -> str:
     if isinstance(value, float | np.floating):
-        return "" if math.isnan(value) else f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+        return (
+            ""
+            if math.isnan(value)
+            else f"{value:,.0f}"
+            if 1000 <= abs(value) < 1e15
+            else f"{value:.4g}"
+        )
     return "" if value is None else f"{value:,}" if type(value) is int else str(value)
 
 
@@ -50,7 +56,9 @@ def print_json(value: Any) -> None:
 
 
 @contextlib.contextmanager
-def progress(title: str, total: float | None = None, shown: bool = True) -> Iterator[Callable[[float], None]]:
+def progress(
+    title: str, total: float | None = None, shown: bool = True
+) -> Iterator[Callable[[float], None]]:
     """Yields a function to call with how much is done. Shows nothing unless on a terminal.
 
     Without `shown`, it also stays away from a terminal that results are going to.
@@ -63,6 +71,8 @@ def progress(title: str, total: float | None = None, shown: bool = True) -> Iter
     from rich.progress import Progress, TimeElapsedColumn
 
     columns = *Progress.get_default_columns(), TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+    ) as bar:
         task = bar.add_task(escape(printable(title)), total=total)
         yield lambda done: bar.update(task, completed=done)

@@ -8,6 +8,7 @@ from typing import Any
 
 from knnd.local import RunningServer, ServerOptions
 from knnd.messages import Rpc, Transport
+from knnd_server.models.catalog import Catalog
 from knnd_server.service.service import Service
 from knnd_server.store.directory import Directory
 
@@ -35,14 +36,14 @@ class _SharedService:
 
 def open_service(directory: Path | None) -> Transport | None:
     if directory is None:
-        return Service(None)
+        return Service(Catalog(None))
     key = os.getpid(), directory.resolve()  # a forked child is another process
     with _lock:
         if key not in _shared:
             claimed = Directory.claim(key[1])
             if claimed is None:
                 return None
-            _shared[key] = _SharedService(key, Service(claimed))
+            _shared[key] = _SharedService(key, Service(Catalog(claimed)))
         _shared[key].users += 1
         return _shared[key]
 

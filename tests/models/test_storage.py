@@ -12,7 +12,7 @@ import pytest
 
 import knnd
 from knnd.local import ServerOptions, runtime
-from knnd_server.models import persistence
+from knnd_server.models import persistence, segment_files
 from knnd_server.search.indexes import scan
 
 RANDOM = np.random.default_rng(0)
@@ -66,7 +66,9 @@ def test_a_failed_fit_leaves_nothing_and_replaces_nothing(
             monkeypatch.context() as patched,
             pytest.raises(knnd.Full if code == errno.ENOSPC else OSError),
         ):
-            patched.setattr(persistence, failing, fail)
+            patched.setattr(
+                segment_files if failing == "write_file" else persistence, failing, fail
+            )
             client.fit(name, POINTS + 1, replace=True)
         assert answers(client) == stored and listing(tmp_path) == before
 

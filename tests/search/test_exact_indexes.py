@@ -4,11 +4,11 @@ import pytest
 import awkward
 import contract
 import oracle
+from contract import points_of
 from knnd.settings import Settings
 from knnd_server.search import indexes
 from knnd_server.search.engine import search
 from knnd_server.search.indexes.base import Recipe
-from contract import points_of
 from knnd_server.search.threads import POOL
 
 EXACT = ["scan", "kdtree", "faiss-flat", "torch"]

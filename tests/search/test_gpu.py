@@ -14,6 +14,7 @@ import torch
 import awkward
 import contract
 import knnd
+from contract import points_of
 from knnd.settings import Settings
 from knnd_server.search import indexes
 from knnd_server.search.engine import EVERY_ROW
@@ -21,7 +22,6 @@ from knnd_server.search.indexes import devices
 from knnd_server.search.indexes.base import Recipe
 from knnd_server.search.indexes.gpu import plain, trust
 from knnd_server.search.indexes.gpu.index import Device, TorchIndex
-from contract import points_of
 
 REAL = torch.cuda.is_available()
 WHERE = torch.device("cuda", 0) if REAL else torch.device("cpu")

@@ -11,30 +11,49 @@ from knnd_cli.files.others import Parquet
 from knnd_cli.flags import Connection
 
 
-def _score(job: Job, connection: Connection, work: Workspace, name: str, prefix: str, group: int | None) -> None:
+def _score(
+    job: Job, connection: Connection, work: Workspace, name: str, prefix: str, group: int | None
+) -> None:
     """Runs on a worker, which must see the input and the output under the same paths."""
     with connection.model(job.model) as model:
         info = model.info()
         with open_input(job, name, info) as source:
             if isinstance(source, Parquet) and group is not None:
                 source.groups = [group]
-            work.save_all(score_source(job, source, prefix, model, info, work.finished), lambda done: None)
+            work.save_all(
+                score_source(job, source, prefix, model, info, work.finished), lambda done: None
+            )
 
 
 def run_on_cluster(
-    job: Job, work: Workspace, connection: Connection, info: knnd.ModelInfo, address: str, advance: Callable[[float], None]
+    job: Job,
+    work: Workspace,
+    connection: Connection,
+    info: knnd.ModelInfo,
+    address: str,
+    advance: Callable[[float], None],
 ) -> None:
-    if not (connection.server and job.to.output and all(Path(name).is_file() for name in job.files)):
-        raise knnd.InvalidInput("--dask needs --server, --output, and input files that the workers can open")
+    if not (
+        connection.server and job.to.output and all(Path(name).is_file() for name in job.files)
+    ):
+        raise knnd.InvalidInput(
+            "--dask needs --server, --output, and input files that the workers can open"
+        )
     if importlib.util.find_spec("distributed") is None:
-        raise knnd.InvalidInput('--dask needs Dask; install it with `pip install ".[cluster]"` in a checkout of knnd')
+        raise knnd.InvalidInput(
+            '--dask needs Dask; install it with `pip install ".[cluster]"` in a checkout of knnd'
+        )
     import distributed
 
     tasks = []
     for number, name in enumerate(job.files):
         with open_input(job, name, info) as source:
-            groups: list[int | None] = [*source.groups] if isinstance(source, Parquet) and source.groups else [None]
-        tasks += [(str(Path(name).resolve()), f"{number:06d}-{group or 0:06d}", group) for group in groups]
+            groups: list[int | None] = (
+                [*source.groups] if isinstance(source, Parquet) and source.groups else [None]
+            )
+        tasks += [
+            (str(Path(name).resolve()), f"{number:06d}-{group or 0:06d}", group) for group in groups
+        ]
     with distributed.Client(address, set_as_default=False) as cluster:  # type: ignore[no-untyped-call]
         remote = dataclasses.replace(connection, data_dir=None)
         futures = [cluster.submit(_score, job, remote, work, *task, pure=False) for task in tasks]

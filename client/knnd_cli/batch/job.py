@@ -29,11 +29,26 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Destination:
-    output: Annotated[Path | None, flag("A .csv, .tsv, .jsonl or .parquet file. Default: CSV on standard output.", "Output", "--output", "-o")] = None
+    output: Annotated[
+        Path | None,
+        flag(
+            "A .csv, .tsv, .jsonl or .parquet file. Default: CSV on standard output.",
+            "Output",
+            "--output",
+            "-o",
+        ),
+    ] = None
     keep: Annotated[list[str] | None, flag("Input columns to copy through.", "Output")] = None
-    ignore: Annotated[list[str] | None, flag("Input columns that are not features, for a model fitted on an array.", "File")] = None
-    rejects: Annotated[Path | None, flag("List bad rows here and carry on, rather than stop.", "Output")] = None
-    restart: Annotated[bool, flag("Discard an interrupted job's work.", "Output", "--restart")] = False
+    ignore: Annotated[
+        list[str] | None,
+        flag("Input columns that are not features, for a model fitted on an array.", "File"),
+    ] = None
+    rejects: Annotated[
+        Path | None, flag("List bad rows here and carry on, rather than stop.", "Output")
+    ] = None
+    restart: Annotated[bool, flag("Discard an interrupted job's work.", "Output", "--restart")] = (
+        False
+    )
 
 
 @dataclass(frozen=True)
@@ -74,11 +89,19 @@ def open_input(job: Job, name: str, info: knnd.ModelInfo) -> Iterator[Source]:
 
 
 def score_source(
-    job: Job, source: Source, prefix: str, model: knnd.Model, info: knnd.ModelInfo, finished: Callable[[str], bool]
+    job: Job,
+    source: Source,
+    prefix: str,
+    model: knnd.Model,
+    info: knnd.ModelInfo,
+    finished: Callable[[str], bool],
 ) -> Iterator[Piece]:
     keep = find_all(source, job.to.keep)
     others = [*keep, *find_all(source, job.to.ignore), *info.answer_names]
-    kinds, scorer = feature_kinds(source, info, others), Scorer(model, info, job.extras, job.options, job.predicting)
+    kinds, scorer = (
+        feature_kinds(source, info, others),
+        Scorer(model, info, job.extras, job.options, job.predicting),
+    )
 
     def read() -> Iterator[tuple[str, Cells, Features]]:
         for number, batch in enumerate(batches_of(source)):
@@ -108,13 +131,19 @@ class Workspace:
 
     def save(self, piece: Piece) -> None:
         to, first = self._job.to, not piece.name.strip("0-")
-        notes = {"columns": list(piece.columns), "blank": piece.blank_rows, "rejected": len(piece.rejects["place"])}
+        notes = {
+            "columns": list(piece.columns),
+            "blank": piece.blank_rows,
+            "rejected": len(piece.rejects["place"]),
+        }
         notes["rows"] = len(next(iter(piece.columns.values())))
         files = {"notes": json.dumps(notes).encode()}
         if to.rejects:
             files["rejects"] = writer_for(to.rejects).part(piece.rejects, first)
         if to.output:
-            files["part"] = writer_for(to.output).part(piece.columns, first)  # last, as it marks the piece done
+            files["part"] = writer_for(to.output).part(
+                piece.columns, first
+            )  # last, as it marks the piece done
         else:
             sys.stdout.buffer.write(writer_for(None).part(piece.columns, first))
             sys.stdout.buffer.flush()
@@ -131,13 +160,17 @@ class Workspace:
         """Joins the pieces under the output's own name, and returns the totals."""
         notes = [json.loads(path.read_bytes()) for path in self.folder.glob("*.notes")]
         if len({tuple(each["columns"]) for each in notes}) > 1:
-            raise knnd.Error("the output's columns changed during the job, as the model or the files' columns did")
+            raise knnd.Error(
+                "the output's columns changed during the job, as the model or the files' columns did"
+            )
         for path, kind in ((self._job.to.rejects, "rejects"), (self._job.to.output, "part")):
             if path:
                 with replacing(path) as draft, draft.open("wb") as out:
                     writer_for(path).join(sorted(self.folder.glob(f"*.{kind}")), out)
         shutil.rmtree(self.folder)
-        return {total: sum(each[total] for each in notes) for total in ("rows", "rejected", "blank")}
+        return {
+            total: sum(each[total] for each in notes) for total in ("rows", "rejected", "blank")
+        }
 
 
 def _identity(job: Job, revision: str, spread: bool) -> dict[str, Any]:
@@ -145,7 +178,11 @@ def _identity(job: Job, revision: str, spread: bool) -> dict[str, Any]:
     paths = [Path(name) for name in job.files]
     inputs = [(str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in paths]
     options = dataclasses.replace(job, files=[], to=dataclasses.replace(job.to, restart=False))
-    return {"the input": inputs, "the model": revision, "an option": [repr(options), spread, knnd.__version__]}
+    return {
+        "the input": inputs,
+        "the model": revision,
+        "an option": [repr(options), spread, knnd.__version__],
+    }
 
 
 @contextlib.contextmanager
@@ -154,10 +191,19 @@ def workspace(job: Job, revision: str, spread: bool) -> Iterator[Workspace]:
     for path in filter(None, [output, job.to.rejects]):
         writer_for(path)
         if path.is_dir() or not path.parent.is_dir():
-            raise knnd.InvalidInput(f"cannot write {path}: it must be a file in a directory that exists")
-        if any(path.resolve() == Path(name).resolve() for name in job.files) or output == job.to.rejects:
-            raise knnd.InvalidInput(f"{path} would be overwritten, though it is also an input or another output")
-    if output is None or not all(name != STANDARD_INPUT and Path(name).is_file() for name in job.files):
+            raise knnd.InvalidInput(
+                f"cannot write {path}: it must be a file in a directory that exists"
+            )
+        if (
+            any(path.resolve() == Path(name).resolve() for name in job.files)
+            or output == job.to.rejects
+        ):
+            raise knnd.InvalidInput(
+                f"{path} would be overwritten, though it is also an input or another output"
+            )
+    if output is None or not all(
+        name != STANDARD_INPUT and Path(name).is_file() for name in job.files
+    ):
         with tempfile.TemporaryDirectory(prefix="knnd-", dir=output and output.parent) as scratch:
             Path(scratch, "job").mkdir()  # what comes from a pipe or goes to one cannot be resumed
             yield Workspace(Path(scratch, "job"), job)
@@ -173,7 +219,9 @@ def workspace(job: Job, revision: str, spread: bool) -> Iterator[Workspace]:
         if any(folder.glob("*.part")) and not job.to.restart:
             earlier = json.loads((folder / "job.json").read_text() or "{}")
             for what in (what for what, value in identity.items() if earlier.get(what) != value):
-                raise knnd.InvalidInput(f"cannot resume the job in {folder}, as {what} has changed; pass --restart to begin again")
+                raise knnd.InvalidInput(
+                    f"cannot resume the job in {folder}, as {what} has changed; pass --restart to begin again"
+                )
         else:
             for stale in folder.glob("[0-9]*"):
                 stale.unlink()
@@ -186,7 +234,13 @@ def workspace(job: Job, revision: str, spread: bool) -> Iterator[Workspace]:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-def run_here(job: Job, work: Workspace, model: knnd.Model, info: knnd.ModelInfo, advance: Callable[[float], None]) -> None:
+def run_here(
+    job: Job,
+    work: Workspace,
+    model: knnd.Model,
+    info: knnd.ModelInfo,
+    advance: Callable[[float], None],
+) -> None:
     for number, name in enumerate(job.files):
         with open_input(job, name, info) as source:
             pieces = score_source(job, source, f"{number:06d}", model, info, work.finished)

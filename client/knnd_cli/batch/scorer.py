@@ -26,21 +26,37 @@ UNKNOWN = "unknown"
 @dataclass(frozen=True)
 class Extras:
     proba: Annotated[bool, flag("Add each class's probability.", "Output", "--proba")] = False
-    neighbors: Annotated[bool, flag("Add the neighbours' ids and distances.", "Output", "--neighbors")] = False
-    coverage: Annotated[float | None, flag("Add a set of labels, or an interval, with this coverage.", "Output")] = None
-    novelty: Annotated[bool, flag("Add a p-value: small means unlike the stored points.", "Output", "--novelty")] = False
-    unknown: Annotated[float | None, flag("Answer 'unknown' at this false-alarm rate.", "Output", min=0, max=1)] = None
+    neighbors: Annotated[
+        bool, flag("Add the neighbours' ids and distances.", "Output", "--neighbors")
+    ] = False
+    coverage: Annotated[
+        float | None, flag("Add a set of labels, or an interval, with this coverage.", "Output")
+    ] = None
+    novelty: Annotated[
+        bool, flag("Add a p-value: small means unlike the stored points.", "Output", "--novelty")
+    ] = False
+    unknown: Annotated[
+        float | None, flag("Answer 'unknown' at this false-alarm rate.", "Output", min=0, max=1)
+    ] = None
 
 
 class Scorer:
-    def __init__(self, model: knnd.Model, info: knnd.ModelInfo, extras: Extras, options: dict[str, Any], predicting: bool) -> None:
+    def __init__(
+        self,
+        model: knnd.Model,
+        info: knnd.ModelInfo,
+        extras: Extras,
+        options: dict[str, Any],
+        predicting: bool,
+    ) -> None:
         self._model, self._extras, self._predicting = model, extras, predicting
         self._options = options | {"coverage": extras.coverage}
         wanted = {
             Output.PREDICTION: predicting,
             Output.PROBABILITIES: extras.proba,
             Output.NEIGHBORS: extras.neighbors,
-            Output.INTERVAL if info.task == "regression" else Output.SET: extras.coverage is not None,
+            Output.INTERVAL if info.task == "regression" else Output.SET: extras.coverage
+            is not None,
             Output.NOVELTY: extras.novelty or extras.unknown is not None,
         }
         self._outputs = [output for output, on in wanted.items() if on]
@@ -53,11 +69,15 @@ class Scorer:
             try:
                 return self._model.query(points, self._outputs, **self._options)
             except (knnd.Unavailable, knnd.Overloaded) as error:
-                if time.monotonic() > deadline or isinstance(error, knnd.DeadlineExceeded | knnd.Full):
+                if time.monotonic() > deadline or isinstance(
+                    error, knnd.DeadlineExceeded | knnd.Full
+                ):
                     raise
                 time.sleep(0.2)
 
-    def _ask_around_faults(self, cells: Cells, points: Features, rows: Array) -> list[QueryResponse]:
+    def _ask_around_faults(
+        self, cells: Cells, points: Features, rows: Array
+    ) -> list[QueryResponse]:
         """Halves a refused batch until the rows at fault stand alone."""
         try:
             return [self._ask(take(points, rows))]
@@ -67,7 +87,11 @@ class Scorer:
             if len(rows) == 1:
                 cells.faults[int(rows[0])] = str(refusal).replace("row 0", "this row")
                 return []
-        return [r for half in np.array_split(rows, 2) for r in self._ask_around_faults(cells, points, half)]
+        return [
+            r
+            for half in np.array_split(rows, 2)
+            for r in self._ask_around_faults(cells, points, half)
+        ]
 
     def score(self, cells: Cells, points: Features, keep: list[str], rejecting: bool) -> Columns:
         """With `rejecting`, rows at fault are left out, and noted in `cells.faults`."""
@@ -93,14 +117,21 @@ class Scorer:
             if extras.unknown is not None and reply.novelty is not None:
                 known = to_arrow(reply.novelty > extras.unknown)
                 other = None if reply.classes is None else UNKNOWN
-                columns = {n: pc.if_else(known, c if other is None else c.cast(pa.string()), other) for n, c in columns.items()}
+                columns = {
+                    n: pc.if_else(known, c if other is None else c.cast(pa.string()), other)
+                    for n, c in columns.items()
+                }
         if reply.probabilities is not None:
             columns |= spread("probability", reply.probabilities, reply.classes)
         if reply.sets is not None and reply.classes is not None:
             offsets = to_arrow(np.cumsum([0, *reply.sets.sum(axis=1)], dtype=np.int32))
-            columns["set"] = pa.ListArray.from_arrays(offsets, to_arrow(reply.classes[reply.sets.nonzero()[1]]))
+            columns["set"] = pa.ListArray.from_arrays(
+                offsets, to_arrow(reply.classes[reply.sets.nonzero()[1]])
+            )
         if reply.low is not None:
-            columns |= spread("low", reply.low, self._target_names) | spread("high", reply.high, self._target_names)
+            columns |= spread("low", reply.low, self._target_names) | spread(
+                "high", reply.high, self._target_names
+            )
         if extras.novelty:
             columns |= spread("novelty", reply.novelty)
         if (found := reply.neighbors) is not None:
@@ -108,7 +139,9 @@ class Scorer:
             answers = found.labels if found.targets is None else found.targets
             if answers is not None and answers.ndim == 2 and not self._predicting:
                 groups.append(spread("label" if found.targets is None else "target", answers))
-            columns |= dict(itertools.chain(*zip(*(group.items() for group in groups), strict=True)))
+            columns |= dict(
+                itertools.chain(*zip(*(group.items() for group in groups), strict=True))
+            )
         if not columns:
             raise knnd.EmptyModel("no stored point matches, so there are no neighbours to list")
         return columns
@@ -120,6 +153,12 @@ def _joined(replies: list[QueryResponse]) -> QueryResponse:
 
 
 def rejects_of(cells: Cells) -> Columns:
-    faults = cells.batch.broken + [(cells.place(row), cells.faults[row]) for row in sorted(cells.faults)]
+    faults = cells.batch.broken + [
+        (cells.place(row), cells.faults[row]) for row in sorted(cells.faults)
+    ]
     places, reasons = [place for place, _ in faults], [reason for _, reason in faults]
-    return {"file": strings([cells.source.title] * len(faults)), "place": strings(places), "reason": strings(reasons)}
+    return {
+        "file": strings([cells.source.title] * len(faults)),
+        "place": strings(places),
+        "reason": strings(reasons),
+    }

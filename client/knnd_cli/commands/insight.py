@@ -22,9 +22,14 @@ def evaluate(
     roles: Roles,
     form: FileForm,
     connection: Connection,
-    file: Annotated[str | None, typer.Argument(help="Rows with known answers. Default: leave-one-out.", show_default=False)] = None,
+    file: Annotated[
+        str | None,
+        typer.Argument(help="Rows with known answers. Default: leave-one-out.", show_default=False),
+    ] = None,
     max_k: Annotated[int, flag("How far to follow the error against k.", show_default=False)] = 0,
-    baselines: Annotated[bool, flag("Compare with scikit-learn's other learners.", None, "--baselines")] = False,
+    baselines: Annotated[
+        bool, flag("Compare with scikit-learn's other learners.", None, "--baselines")
+    ] = False,
     as_json: AsJson = False,
     report: Report = None,
 ) -> None:
@@ -35,7 +40,13 @@ def evaluate(
             with progress("Evaluating"):
                 result = model.evaluate(max_k=max_k, baselines=baselines)
         else:
-            with read_rows(file, form, Roles(roles.classify, roles.regress), info) as (points, given), progress("Evaluating"):
+            with (
+                read_rows(file, form, Roles(roles.classify, roles.regress), info) as (
+                    points,
+                    given,
+                ),
+                progress("Evaluating"),
+            ):
                 result = model.evaluate(points, max_k=max_k, baselines=baselines, **given)
         if report:
             from knnd_cli.reports.pages import evaluation_page
@@ -56,9 +67,17 @@ def plot(
     name: Name,
     connection: Connection,
     kind: Annotated[str, flag("regions, density, k, confusion or weights.")] = "regions",
-    output: Annotated[Path | None, flag("A .png, .svg or .pdf file. Default: NAME-KIND.png.", None, "--output", "-o")] = None,
-    k: Annotated[int | None, flag("For regions. At 1, the Voronoi cells are drawn.", None, "--k", "-k", min=1)] = None,
-    columns: Annotated[list[str] | None, flag("Two columns to draw. Default: a projection.")] = None,
+    output: Annotated[
+        Path | None,
+        flag("A .png, .svg or .pdf file. Default: NAME-KIND.png.", None, "--output", "-o"),
+    ] = None,
+    k: Annotated[
+        int | None,
+        flag("For regions. At 1, the Voronoi cells are drawn.", None, "--k", "-k", min=1),
+    ] = None,
+    columns: Annotated[
+        list[str] | None, flag("Two columns to draw. Default: a projection.")
+    ] = None,
 ) -> None:
     """Draw a picture of a model."""
     from knnd_cli.reports import charts, maps
@@ -74,7 +93,11 @@ def plot(
             figure = (charts.error_against_k if kind == "k" else charts.confusion)(model.evaluate())
         else:
             plane = maps.Plane.of(model, info, listed(columns))
-            figure = maps.density(plane) if kind == "density" or info.task == "search" else maps.regions(plane, k or info.k)
+            figure = (
+                maps.density(plane)
+                if kind == "density" or info.task == "search"
+                else maps.regions(plane, k or info.k)
+            )
     path = output or Path(f"{name}-{kind}.png")
     charts.save(figure, path)
     print(f"Wrote {printable(path)}.")
@@ -83,7 +106,10 @@ def plot(
 def calibrate(name: Name, file: File, roles: Roles, form: FileForm, connection: Connection) -> None:
     """Have sets, intervals and novelty rest on held-out rows, rather than on leave-one-out."""
     with connection.model(name) as model:
-        with read_rows(file, form, Roles(roles.classify, roles.regress), model.info()) as (points, given):
+        with read_rows(file, form, Roles(roles.classify, roles.regress), model.info()) as (
+            points,
+            given,
+        ):
             model.calibrate(points, **given)
     print(f"Calibrated {name}.")
 
@@ -91,13 +117,20 @@ def calibrate(name: Name, file: File, roles: Roles, form: FileForm, connection: 
 def suspects(
     name: Name,
     connection: Connection,
-    k: Annotated[int | None, flag("How many neighbours vote. Default: 7.", None, "--k", "-k")] = None,
+    k: Annotated[
+        int | None, flag("How many neighbours vote. Default: 7.", None, "--k", "-k")
+    ] = None,
     output: OutputFile = None,
 ) -> None:
     """List the points that are probably mislabelled, the most doubtful first."""
     with connection.model(name) as model, progress("Searching"):
         found = model.suspects(k)
-    fields = {"id": found.ids, "label": found.labels, "suggested": found.suggested, "share": found.shares}
+    fields = {
+        "id": found.ids,
+        "label": found.labels,
+        "suggested": found.suggested,
+        "share": found.shares,
+    }
     write_whole({title: spread(title, values)[title] for title, values in fields.items()}, output)
     note(f"{len(found):,} suspects.")
 
@@ -112,5 +145,9 @@ def condense(
     with connection.model(name) as model, progress("Condensing"):
         small = model.condense(new_name, replace=replace)
         kept, info = small.condensation, small.info()
-    print(f"{new_name} keeps {kept.rows_kept:,} of {kept.rows_before:,} rows ({kept.rows_kept / kept.rows_before:.1%}), with k={info.k} and {info.weights} weights.")
-    print(f"Accuracy on {kept.rows_tested:,} held-out rows: {kept.accuracy_before:.2%} before, {kept.accuracy_after:.2%} after.")
+    print(
+        f"{new_name} keeps {kept.rows_kept:,} of {kept.rows_before:,} rows ({kept.rows_kept / kept.rows_before:.1%}), with k={info.k} and {info.weights} weights."
+    )
+    print(
+        f"Accuracy on {kept.rows_tested:,} held-out rows: {kept.accuracy_before:.2%} before, {kept.accuracy_after:.2%} after."
+    )

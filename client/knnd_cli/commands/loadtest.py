@@ -30,16 +30,27 @@ _MOST_ROWS = 10_000
 
 @dataclasses.dataclass(frozen=True)
 class Load:
-    concurrency: Annotated[str, flag("Callers that each wait for their reply; several, with commas.", "Load")] = "4"
-    rate: Annotated[str | None, flag("Instead, requests a second whatever the server does; several, with commas.", "Load")] = None
+    concurrency: Annotated[
+        str, flag("Callers that each wait for their reply; several, with commas.", "Load")
+    ] = "4"
+    rate: Annotated[
+        str | None,
+        flag("Instead, requests a second whatever the server does; several, with commas.", "Load"),
+    ] = None
     batch: Annotated[int, flag("Rows in a request.", "Load", min=1)] = 1
-    seconds: Annotated[float, flag("How long to measure each line.", "Load", min=0.05, max=3600)] = 3.0
-    processes: Annotated[int | None, flag("That send requests. Default: half the cores.", "Load", min=1, max=256)] = None
+    seconds: Annotated[
+        float, flag("How long to measure each line.", "Load", min=0.05, max=3600)
+    ] = 3.0
+    processes: Annotated[
+        int | None, flag("That send requests. Default: half the cores.", "Load", min=1, max=256)
+    ] = None
 
 
 def _numbers(text: str, option: str, most: float) -> list[float]:
     with contextlib.suppress(ValueError):
-        if (values := [float(part) for part in listed([text])]) and all(0 < v <= most for v in values):
+        if (values := [float(part) for part in listed([text])]) and all(
+            0 < v <= most for v in values
+        ):
             return values
     raise knnd.InvalidInput(f"{option} takes numbers above 0 and up to {most:,g}, not {text!r}")
 
@@ -64,7 +75,9 @@ def _served(connection: Connection) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 @contextlib.contextmanager
-def _copy(client: knnd.Client, model: knnd.Model, index: str, recall: float) -> Iterator[knnd.Model]:
+def _copy(
+    client: knnd.Client, model: knnd.Model, index: str, recall: float
+) -> Iterator[knnd.Model]:
     name = f"loadtest-{secrets.token_hex(6)}"
     try:
         yield model.copy(name, index=index, recall=recall)
@@ -80,8 +93,12 @@ def loadtest(
     load: Load,
     form: FileForm,
     connection: Connection,
-    recall: Annotated[str, flag("Recall targets, with commas. Exact search is always measured.")] = "1,0.99,0.9",
-    index: Annotated[list[str] | None, flag("Other indexes to try, on temporary copies of the model.")] = None,
+    recall: Annotated[
+        str, flag("Recall targets, with commas. Exact search is always measured.")
+    ] = "1,0.99,0.9",
+    index: Annotated[
+        list[str] | None, flag("Other indexes to try, on temporary copies of the model.")
+    ] = None,
     as_json: AsJson = False,
     report: Report = None,
 ) -> None:
@@ -89,38 +106,81 @@ def loadtest(
     from knnd_cli.load.generator import Plan, drive, ready
 
     targets = sorted({1.0, *_numbers(recall, "--recall", 1)}, reverse=True)
-    levels = _numbers(load.rate, "--rate", 1e6) if load.rate else _numbers(load.concurrency, "--concurrency", 4096)
+    levels = (
+        _numbers(load.rate, "--rate", 1e6)
+        if load.rate
+        else _numbers(load.concurrency, "--concurrency", 4096)
+    )
     workers, results = load.processes or max((os.cpu_count() or 2) // 2, 1), list[Result]()
     with contextlib.ExitStack() as stack:
         address, connect = stack.enter_context(_served(connection))
         client = stack.enter_context(knnd.connect(address, **connect))
         model = client.model(name)
         info = model.info()
-        with read_rows(file, form, Roles(roles.classify, roles.regress), info, answers_optional=True) as read:
+        with read_rows(
+            file, form, Roles(roles.classify, roles.regress), info, answers_optional=True
+        ) as read:
             points, given = read
         if count_rows(points) == 0 or info.count == 0:
             raise knnd.InvalidInput("a load test needs rows to send, and a model with points")
         outputs = [knnd.Output.NEIGHBORS, *[knnd.Output.PREDICTION] * (info.task != "search")]
         rows = np.arange(count_rows(points))
-        rows = rows if len(rows) <= _MOST_ROWS else np.sort(np.random.default_rng(0).choice(rows, _MOST_ROWS, replace=False))
+        rows = (
+            rows
+            if len(rows) <= _MOST_ROWS
+            else np.sort(np.random.default_rng(0).choice(rows, _MOST_ROWS, replace=False))
+        )
         points, given = take(points, rows), take(given, rows)
         exact = model.query(points, outputs, recall=1.0)
-        pool = stack.enter_context(ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")))
+        pool = stack.enter_context(
+            ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+        )
         list(pool.map(ready, range(workers)))
 
         def measure(tested: knnd.Model, title: str, target: float, level: float) -> Result:
             figures = quality(tested.query(points, outputs, recall=target), exact, given)
-            start, count = time.time() + 0.3, workers if load.rate else min(workers, max(int(level), 1))
-            plan = Plan(address, connect, tested.name, target, points, load.batch, load.seconds, min(load.seconds / 4, 1), start)
-            shares = [{"rate": level / count} if load.rate else {"callers": (max(int(level), 1) + at) // count} for at in range(count)]
-            plans = [dataclasses.replace(plan, phase=at / count, **share) for at, share in enumerate(shares)]  # type: ignore[arg-type]
+            start, count = (
+                time.time() + 0.3,
+                workers if load.rate else min(workers, max(int(level), 1)),
+            )
+            plan = Plan(
+                address,
+                connect,
+                tested.name,
+                target,
+                points,
+                load.batch,
+                load.seconds,
+                min(load.seconds / 4, 1),
+                start,
+            )
+            shares = [
+                {"rate": level / count}
+                if load.rate
+                else {"callers": (max(int(level), 1) + at) // count}
+                for at in range(count)
+            ]
+            plans = [
+                dataclasses.replace(plan, phase=at / count, **share)
+                for at, share in enumerate(shares)
+            ]  # type: ignore[arg-type]
             described = f"{level:g} requests/s" if load.rate else f"{level:g} callers"
-            return Result(title, target, described, **speed(list(pool.map(drive, plans)), load.seconds), **figures)
+            return Result(
+                title,
+                target,
+                described,
+                **speed(list(pool.map(drive, plans)), load.seconds),
+                **figures,
+            )
 
         others = [other for other in dict.fromkeys(listed(index)) if other != info.index]
         with progress("Measuring", len(targets) * len(levels) * (1 + len(others))) as advance:
             for other in [None, *others]:
-                with _copy(client, model, other, targets[-1]) if other else contextlib.nullcontext(model) as tested:
+                with (
+                    _copy(client, model, other, targets[-1])
+                    if other
+                    else contextlib.nullcontext(model) as tested
+                ):
                     # An index that only approximates hands exact search to the scan, which is measured already.
                     own = targets[1:] if other in APPROXIMATE_ONLY else targets
                     for target, level in itertools.product(own, levels):
@@ -138,4 +198,6 @@ def loadtest(
     table = tables.load(results)
     print_table(table.headings, table.rows)
     if any(result.generator_bound for result in results):
-        print("\nWhere the generator was the limit, the server can do more: raise --processes or --batch, or use another machine.")
+        print(
+            "\nWhere the generator was the limit, the server can do more: raise --processes or --batch, or use another machine."
+        )

@@ -18,26 +18,50 @@ _MOST_LISTED = 60
 def _print_info(info: knnd.ModelInfo) -> None:
     facts: dict[str, object] = {"task": info.task, "points": info.count, "columns": info.dimensions}
     if info.classes is not None:
-        facts["classes"] = f"{len(info.classes):,}: " + ", ".join(map(str, info.classes[:8])) + ", ..." * (len(info.classes) > 8)
-    facts |= {name: getattr(info, name) for name in ("k", "weights", "metric", "scale", "index", "device")}
+        facts["classes"] = (
+            f"{len(info.classes):,}: "
+            + ", ".join(map(str, info.classes[:8]))
+            + ", ..." * (len(info.classes) > 8)
+        )
+    facts |= {
+        name: getattr(info, name) for name in ("k", "weights", "metric", "scale", "index", "device")
+    }
     if info.recall < 1:
-        source = f"{info.recall_samples:,} live queries" if info.recall_samples else "held-out points"
-        facts["recall"] = f"{info.recall:g} asked" + f", {figure(info.measured_recall)} on {source}" * bool(info.measured_recall)
+        source = (
+            f"{info.recall_samples:,} live queries" if info.recall_samples else "held-out points"
+        )
+        facts["recall"] = (
+            f"{info.recall:g} asked"
+            + f", {figure(info.measured_recall)} on {source}" * bool(info.measured_recall)
+        )
     if info.tags:
         facts["tags"] = ", ".join(info.tags)
     if tuning := info.tuning:
-        facts["tuning"] = f"{tuning.measure} {figure(tuning.before)} before and {figure(tuning.after)} after, on {tuning.rows:,} rows that it never saw"
+        facts["tuning"] = (
+            f"{tuning.measure} {figure(tuning.before)} before and {figure(tuning.after)} after, on {tuning.rows:,} rows that it never saw"
+        )
     print_table(["", ""], facts.items())
     # Of very many columns, only the ones that are not plain numbers are worth a line.
     columns = [c for c in info.columns if len(info.columns) <= _MOST_LISTED or c.kind != "number"]
     if columns:
         print()
-        print_table(["column", "kind", "weight", "treatment"], ((c.name, c.kind, c.weight or None, c.note) for c in columns))
+        print_table(
+            ["column", "kind", "weight", "treatment"],
+            ((c.name, c.kind, c.weight or None, c.note) for c in columns),
+        )
     if len(columns) < len(info.columns):
         print(f"and {len(info.columns) - len(columns):,} columns of numbers")
 
 
-def fit(name: Name, file: File, roles: Roles, flags: FitFlags, form: FileForm, connection: Connection, replace: Replace = False) -> None:
+def fit(
+    name: Name,
+    file: File,
+    roles: Roles,
+    flags: FitFlags,
+    form: FileForm,
+    connection: Connection,
+    replace: Replace = False,
+) -> None:
     """Fit a model on a file: with --classify, with --regress, or with neither, to search only."""
     start, options = time.perf_counter(), dict(vars(flags))
     with (
@@ -57,7 +81,10 @@ def models(connection: Connection, as_json: AsJson = False) -> None:
     if as_json:
         print_json(listed)
     else:
-        rows = ((i.name, "damaged" if i.damage else i.task, i.count, i.dimensions, i.index, i.damage) for i in listed)
+        rows = (
+            (i.name, "damaged" if i.damage else i.task, i.count, i.dimensions, i.index, i.damage)
+            for i in listed
+        )
         print_table(["name", "task", "points", "columns", "index", ""], rows)
 
 
@@ -74,7 +101,10 @@ def drop(name: Name, connection: Connection) -> None:
     print(f"Dropped {name}.")
 
 
-def backup(directory: Annotated[Path, typer.Argument(help="A new directory.", show_default=False)], connection: Connection) -> None:
+def backup(
+    directory: Annotated[Path, typer.Argument(help="A new directory.", show_default=False)],
+    connection: Connection,
+) -> None:
     """Copy every model, consistently, into a directory that can be served as it is."""
     with connection.open() as client, progress("Copying"):
         client.backup(directory)

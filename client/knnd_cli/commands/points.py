@@ -15,7 +15,15 @@ from knnd_cli.filters import parse_where, typed
 from knnd_cli.flags import Connection, FileForm, Name, flag
 from knnd_cli.terminal import progress
 
-OutputFile = Annotated[Path | None, flag("A .csv, .tsv, .jsonl or .parquet file. Default: CSV on standard output.", None, "--output", "-o")]
+OutputFile = Annotated[
+    Path | None,
+    flag(
+        "A .csv, .tsv, .jsonl or .parquet file. Default: CSV on standard output.",
+        None,
+        "--output",
+        "-o",
+    ),
+]
 
 
 def _ids(given: list[str], info: knnd.ModelInfo) -> list[Any]:
@@ -24,13 +32,23 @@ def _ids(given: list[str], info: knnd.ModelInfo) -> list[Any]:
 
 def upsert(name: Name, file: File, roles: Roles, form: FileForm, connection: Connection) -> None:
     """Add a file's rows to a model, or overwrite those whose ids exist. All are added, or none."""
-    with connection.model(name) as model, read_rows(file, form, roles, model.info()) as (points, given):
+    with (
+        connection.model(name) as model,
+        read_rows(file, form, roles, model.info()) as (points, given),
+    ):
         with progress("Writing"):
             ids = model.upsert(points, **given)
-    print(f"Upserted {len(ids):,} points" + (f", with ids {ids[0]} to {ids[-1]}." if len(ids) and "ids" not in given else "."))
+    print(
+        f"Upserted {len(ids):,} points"
+        + (f", with ids {ids[0]} to {ids[-1]}." if len(ids) and "ids" not in given else ".")
+    )
 
 
-def delete(name: Name, ids: Annotated[list[str], typer.Argument(help="The points' ids.", show_default=False)], connection: Connection) -> None:
+def delete(
+    name: Name,
+    ids: Annotated[list[str], typer.Argument(help="The points' ids.", show_default=False)],
+    connection: Connection,
+) -> None:
     """Remove points by id."""
     with connection.model(name) as model:
         print(f"Deleted {model.delete(_ids(ids, model.info())):,} of {len(ids):,} points.")
@@ -39,8 +57,12 @@ def delete(name: Name, ids: Annotated[list[str], typer.Argument(help="The points
 def get(
     name: Name,
     connection: Connection,
-    ids: Annotated[list[str] | None, typer.Argument(help="The points' ids. Default: all.", show_default=False)] = None,
-    where: Annotated[list[str] | None, flag("A filter: tenant=a,b or year>=2020. Can be repeated.")] = None,
+    ids: Annotated[
+        list[str] | None, typer.Argument(help="The points' ids. Default: all.", show_default=False)
+    ] = None,
+    where: Annotated[
+        list[str] | None, flag("A filter: tenant=a,b or year>=2020. Can be repeated.")
+    ] = None,
     output: OutputFile = None,
 ) -> None:
     """Read stored points back."""
@@ -49,13 +71,19 @@ def get(
         rows = model.get(_ids(ids, info) if ids else None, where=parse_where(where, info))
     if isinstance(rows.points, Sparse):
         raise knnd.InvalidInput("sparse points cannot be written as a table; use the library's get")
-    points = rows.points if isinstance(rows.points, dict) else {"text" if rows.points.ndim == 1 else "x": rows.points}
+    points = (
+        rows.points
+        if isinstance(rows.points, dict)
+        else {"text" if rows.points.ndim == 1 else "x": rows.points}
+    )
     answers = rows.labels if rows.targets is None else rows.targets
     named: list[tuple[str, Any]] = [("id", rows.ids), *points.items(), *(rows.tags or {}).items()]
     if answers is not None and len(info.answer_names) > 1:
         named += zip(info.answer_names, np.asarray(answers).T, strict=True)
     elif answers is not None:
-        named.append(((*info.answer_names, "label" if rows.targets is None else "target")[0], answers))
+        named.append(
+            ((*info.answer_names, "label" if rows.targets is None else "target")[0], answers)
+        )
     columns: dict[str, Any] = {}
     for title, values in named:
         columns |= spread(f"{title}_" if title in columns else title, values)

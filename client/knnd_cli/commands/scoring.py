@@ -12,11 +12,23 @@ from knnd_cli.filters import query_options
 from knnd_cli.flags import Connection, FileForm, Name, QueryFlags, flag
 from knnd_cli.terminal import note, progress
 
-Files = Annotated[list[str], typer.Argument(help="Files or globs; - is standard input.", show_default=False)]
+Files = Annotated[
+    list[str], typer.Argument(help="Files or globs; - is standard input.", show_default=False)
+]
 Dask = Annotated[str | None, flag("Spread the job over this Dask scheduler's workers.", "Server")]
 
 
-def _run(name: str, files: list[str], form: FileForm, extras: Extras, query: QueryFlags, to: Destination, connection: Connection, dask: str | None, predicting: bool) -> None:
+def _run(
+    name: str,
+    files: list[str],
+    form: FileForm,
+    extras: Extras,
+    query: QueryFlags,
+    to: Destination,
+    connection: Connection,
+    dask: str | None,
+    predicting: bool,
+) -> None:
     files = expand(files)
     with connection.model(name) as model:
         info = model.info()
@@ -36,11 +48,28 @@ def _run(name: str, files: list[str], form: FileForm, extras: Extras, query: Que
         note(f"Passed over {totals['blank']:,} blank rows.")
 
 
-def predict(name: Name, files: Files, form: FileForm, extras: Extras, query: QueryFlags, to: Destination, connection: Connection, dask: Dask = None) -> None:
+def predict(
+    name: Name,
+    files: Files,
+    form: FileForm,
+    extras: Extras,
+    query: QueryFlags,
+    to: Destination,
+    connection: Connection,
+    dask: Dask = None,
+) -> None:
     """Predict each row of some files. With --output, an interrupted job resumes when run again."""
     _run(name, files, form, extras, query, to, connection, dask, predicting=True)
 
 
-def neighbors(name: Name, files: Files, form: FileForm, query: QueryFlags, to: Destination, connection: Connection, dask: Dask = None) -> None:
+def neighbors(
+    name: Name,
+    files: Files,
+    form: FileForm,
+    query: QueryFlags,
+    to: Destination,
+    connection: Connection,
+    dask: Dask = None,
+) -> None:
     """List each row's nearest stored points."""
     _run(name, files, form, Extras(neighbors=True), query, to, connection, dask, predicting=False)

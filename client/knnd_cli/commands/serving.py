@@ -11,6 +11,8 @@ import time
 from pathlib import Path
 from typing import Annotated
 
+import typer
+
 import knnd
 from knnd.local import ServerOptions, runtime
 from knnd_cli.flags import DataDir, data_directory, flag, listed
@@ -22,8 +24,14 @@ _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "taskName"}
 class _JsonLines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         moment = datetime.datetime.fromtimestamp(record.created, datetime.UTC)
-        fields = {"time": moment.isoformat(timespec="milliseconds"), "level": record.levelname.lower(), "message": record.getMessage()}
-        fields |= {name: value for name, value in vars(record).items() if name not in _STANDARD_FIELDS}
+        fields = {
+            "time": moment.isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+        }
+        fields |= {
+            name: value for name, value in vars(record).items() if name not in _STANDARD_FIELDS
+        }
         if record.exc_info:
             fields["exception"] = self.formatException(record.exc_info)
         return json.dumps(fields, default=str)
@@ -34,7 +42,9 @@ def _size(text: str | None) -> int | None:
         return None
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT])(i?)B?", text, re.IGNORECASE)):
         raise knnd.InvalidInput(f"--max-memory takes a size such as 8GB or 512Mi, not {text!r}")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("KMGT".index(match[2].upper()) + 1))
+    return int(
+        float(match[1]) * (1024 if match[3] else 1000) ** ("KMGT".index(match[2].upper()) + 1)
+    )
 
 
 def serve(
@@ -42,16 +52,36 @@ def serve(
     port: Annotated[int, flag("0 picks a free one.", min=0, max=65535)] = ServerOptions.port,
     data_dir: DataDir = None,
     dask: Annotated[str | None, flag("A Dask scheduler, for models with shards.")] = None,
-    read_only: Annotated[bool, flag("Be a replica of the server that writes this directory.", None, "--read-only")] = False,
+    read_only: Annotated[
+        bool, flag("Be a replica of the server that writes this directory.", None, "--read-only")
+    ] = False,
     tls_cert: Annotated[Path | None, flag("The server's certificate chain.", "Security")] = None,
     tls_key: Annotated[Path | None, flag("Its private key.", "Security")] = None,
-    client_ca: Annotated[Path | None, flag("Require client certificates from this CA.", "Security")] = None,
-    token: Annotated[list[str] | None, flag("A read-write bearer token. Prefer the variable.", "Security")] = None,
+    client_ca: Annotated[
+        Path | None, flag("Require client certificates from this CA.", "Security")
+    ] = None,
+    token: Annotated[
+        list[str] | None, flag("A read-write bearer token. Prefer the variable.", "Security")
+    ] = None,
     read_token: Annotated[list[str] | None, flag("A read-only one.", "Security")] = None,
-    insecure: Annotated[bool, flag("Listen beyond loopback without TLS and a token.", "Security", "--insecure")] = False,
-    metrics_port: Annotated[int | None, flag("Serve Prometheus metrics here.", "Limits", min=1, max=65535)] = None,
-    max_queue: Annotated[int, flag("Calls that may run or wait at once.", "Limits", min=1, max=4096)] = ServerOptions.max_queue,
-    max_memory: Annotated[str | None, flag("For all models, such as 8GB. Default: 80% of the machine's.", "Limits")] = None,
+    insecure: Annotated[
+        bool, flag("Listen beyond loopback without TLS and a token.", "Security", "--insecure")
+    ] = False,
+    health_port: Annotated[
+        int | None,
+        flag(
+            "Also answer health checks here, without TLS, for probes.", "Limits", min=1, max=65535
+        ),
+    ] = None,
+    metrics_port: Annotated[
+        int | None, flag("Serve Prometheus metrics here.", "Limits", min=1, max=65535)
+    ] = None,
+    max_queue: Annotated[
+        int, flag("Calls that may run or wait at once.", "Limits", min=1, max=4096)
+    ] = ServerOptions.max_queue,
+    max_memory: Annotated[
+        str | None, flag("For all models, such as 8GB. Default: 80% of the machine's.", "Limits")
+    ] = None,
 ) -> None:
     """Run the gRPC server until it is stopped. It then finishes the calls in progress."""
     logging.getLogger().handlers[0].setFormatter(_JsonLines())
@@ -60,13 +90,50 @@ def serve(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stopping.set())
     options = ServerOptions(
-        data_directory(data_dir), host, port, tls_cert, tls_key, client_ca, tuple(listed(token)), tuple(listed(read_token)), insecure, metrics_port, max_queue, _size(max_memory), dask, read_only
+        data_directory(data_dir),
+        host,
+        port,
+        tls_cert,
+        tls_key,
+        client_ca,
+        tuple(listed(token)),
+        tuple(listed(read_token)),
+        insecure,
+        health_port,
+        metrics_port,
+        max_queue,
+        _size(max_memory),
+        dask,
+        read_only,
     )
     server = runtime().start_server(options)
     print(f"knnd is listening on {server.address}", flush=True)
-    while not stopping.wait(0.2):  # a signal that lands on another thread would not end a plain wait
+    while not stopping.wait(
+        0.2
+    ):  # a signal that lands on another thread would not end a plain wait
         pass
     server.stop()
+
+
+def health(
+    address: Annotated[
+        str, typer.Argument(help="A server's --health-port, or its port if it has no TLS.")
+    ] = "localhost:50051",
+) -> None:
+    """Exit with 0 if a server is serving."""
+    import grpc
+    from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        try:
+            reply = health_pb2_grpc.HealthStub(channel).Check(
+                health_pb2.HealthCheckRequest(), timeout=5
+            )
+        except grpc.RpcError as error:
+            raise knnd.Unavailable(f"{address} does not answer: {error.code().name}") from None
+    if reply.status != health_pb2.HealthCheckResponse.SERVING:
+        raise knnd.Unavailable(f"{address} is draining")
+    print("serving")
 
 
 def demo() -> None:
@@ -78,17 +145,26 @@ def demo() -> None:
     tested, token = np.arange(len(points)) % 5 == 0, secrets.token_hex(16)
     server = runtime().start_server(ServerOptions(None, port=0, tokens=(token,)))
     try:
-        print(f"Started a server on {server.address}. The first run compiles its kernels, which takes about 20 s.", flush=True)
+        print(
+            f"Started a server on {server.address}. The first run compiles its kernels, which takes about 20 s.",
+            flush=True,
+        )
         with knnd.connect(server.address, token=token, timeout=600) as client:
             with progress("Fitting"):
                 model = client.fit("digits", points[~tested], labels=labels[~tested], k=3)
                 predicted = model.predict(points[tested])
             info, many = model.info(), np.tile(points[tested], (50, 1))
-            print(f"Fitted {info.count:,} images of {info.dimensions} pixels, with the {info.index} index.")
-            print(f"Accuracy on {tested.sum()} other images: {(predicted == labels[tested]).mean():.1%}")
+            print(
+                f"Fitted {info.count:,} images of {info.dimensions} pixels, with the {info.index} index."
+            )
+            print(
+                f"Accuracy on {tested.sum()} other images: {(predicted == labels[tested]).mean():.1%}"
+            )
             start = time.perf_counter()
             model.predict(many)
-            print(f"In batches: {len(many) / (time.perf_counter() - start):,.0f} exact predictions a second")
+            print(
+                f"In batches: {len(many) / (time.perf_counter() - start):,.0f} exact predictions a second"
+            )
             start = time.perf_counter()
             for row in many[:200]:
                 model.predict(row[None])

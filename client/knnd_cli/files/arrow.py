@@ -11,7 +11,9 @@ from knnd.values import Array, Column, factorise, objects
 def strings(values: list[str]) -> Any:
     data = [value.encode() for value in values]
     offsets = np.cumsum([0, *map(len, data)], dtype=np.int32)
-    return pa.Array.from_buffers(pa.string(), len(data), [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(data))])
+    return pa.Array.from_buffers(
+        pa.string(), len(data), [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(data))]
+    )
 
 
 def word(value: str) -> Any:

@@ -68,4 +68,6 @@ class Source(ABC):
         if column.isdecimal() and 1 <= int(column) <= len(self.names):
             return self.names[int(column) - 1]
         hint = "positions count from 1, and " * column.isdecimal()
-        raise self.refusal(f"there is no column {show(column)}; {hint}it has {show_all(self.names, 20) or 'only points'}")
+        raise self.refusal(
+            f"there is no column {show(column)}; {hint}it has {show_all(self.names, 20) or 'only points'}"
+        )

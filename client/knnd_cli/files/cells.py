@@ -22,13 +22,19 @@ _NEARLY_ALL = 0.9
 
 def _trimmed(cells: Any) -> Any:
     cells = pc.utf8_trim_whitespace(cells)
-    if pc.any(pc.starts_with(cells, '"')).as_py():  # a space before the quote hid it from the reader
+    if pc.any(
+        pc.starts_with(cells, '"')
+    ).as_py():  # a space before the quote hid it from the reader
         cells = pc.replace_substring_regex(cells, r'^"\s*([^"]*?)\s*"$', r"\1")
     return cells
 
 
 def _is_list(column: Any) -> bool:
-    return bool(pa.types.is_list(column.type) or pa.types.is_fixed_size_list(column.type) or pa.types.is_large_list(column.type))
+    return bool(
+        pa.types.is_list(column.type)
+        or pa.types.is_fixed_size_list(column.type)
+        or pa.types.is_large_list(column.type)
+    )
 
 
 class Cells:
@@ -41,7 +47,9 @@ class Cells:
             columns = {name: _trimmed(column) for name, column in columns.items()}
         self.batch = Batch(columns, batch.numbers, batch.done, batch.matrix, batch.broken)
         if source.textual and columns:
-            filled = np.logical_or.reduce([to_numpy(pc.binary_length(c), np.int32) for c in columns.values()])
+            filled = np.logical_or.reduce(
+                [to_numpy(pc.binary_length(c), np.int32) for c in columns.values()]
+            )
             self.blank_rows = len(batch) - int(filled.sum())
             self.batch = self.batch.take(np.flatnonzero(filled)) if self.blank_rows else self.batch
 
@@ -67,12 +75,16 @@ class Cells:
     def _fault(self, rows: Array, name: str, text: str) -> None:
         cells = self.batch.columns[name]
         for row in np.flatnonzero(rows).tolist():
-            self.faults.setdefault(row, f"column {show(name)} {text.replace('{}', show(cells[row].as_py()))}")
+            self.faults.setdefault(
+                row, f"column {show(name)} {text.replace('{}', show(cells[row].as_py()))}"
+            )
 
     def settle_decimal(self, names: Collection[str]) -> None:
         if self.source.textual and self.source.decimal is None:
             try:
-                self.source.decimal = numbers.decimal_mark(self.batch.columns[name] for name in names)
+                self.source.decimal = numbers.decimal_mark(
+                    self.batch.columns[name] for name in names
+                )
             except InvalidInput as refusal:
                 raise self.source.refusal(str(refusal)) from None
 
@@ -112,9 +124,15 @@ class Cells:
         good, odd = int((values == values).sum()), int(bad.sum())
         if odd and good < _NEARLY_ALL * (good + odd):
             strays = len(set(self.words(name)[: len(bad)][bad]))
-            if not (good > odd and strays <= 2 and len(np.unique(values[values == values])) > 2 * strays + 1):
+            if not (
+                good > odd
+                and strays <= 2
+                and len(np.unique(values[values == values])) > 2 * strays + 1
+            ):
                 return self.words(name)
-        self._fault(bad, name, "holds numbers, but also {}; mend it, or pass --categorical or --ignore")
+        self._fault(
+            bad, name, "holds numbers, but also {}; mend it, or pass --categorical or --ignore"
+        )
         return values
 
     def exact(self, name: str, kind: str | None = None) -> Column:
@@ -127,14 +145,26 @@ class Cells:
         gaps = numbers.is_gap(cells)
         if kind == "boolean":
             flags = np.array([(word or "").lower() for word in words])
-            self._fault(~gaps & ~np.isin(flags, ["true", "false"]), name, "must hold true or false, not {}")
+            self._fault(
+                ~gaps & ~np.isin(flags, ["true", "false"]), name, "must hold true or false, not {}"
+            )
             return as_column(np.where(gaps, None, flags == "true"), name)  # type: ignore[call-overload]
-        if (whole | gaps).all() and (whole.any() or kind) and all(abs(int(w)) < 2**63 for w in set(words[whole])):
-            return as_column([None if gap else int(word) for word, gap in zip(words, gaps, strict=True)], name)
+        if (
+            (whole | gaps).all()
+            and (whole.any() or kind)
+            and all(abs(int(w)) < 2**63 for w in set(words[whole]))
+        ):
+            return as_column(
+                [None if gap else int(word) for word, gap in zip(words, gaps, strict=True)], name
+            )
         return words if kind is None else self.numbers(name)
 
     def required(self, column: Column, name: str) -> Column:
-        self._fault(missing(column).reshape(len(column), -1).any(axis=1) if len(column) else column, name, "has no value")
+        self._fault(
+            missing(column).reshape(len(column), -1).any(axis=1) if len(column) else column,
+            name,
+            "has no value",
+        )
         return column
 
     def _vectors(self, name: str) -> Array:
@@ -145,7 +175,9 @@ class Cells:
             sizes, flat = set(pc.list_value_length(cells).unique().to_pylist()), cells.flatten()
             return np.asarray(flat).reshape(len(cells), *(sizes or [0]))
         except (ValueError, TypeError):
-            raise self.source.refusal(f"column {show(name)} must hold lists of numbers, all of one length") from None
+            raise self.source.refusal(
+                f"column {show(name)} must hold lists of numbers, all of one length"
+            ) from None
 
     def features(self, kinds: dict[str, str]) -> Features:
         """The points, from these columns. A lone column of lists is an array."""
@@ -153,7 +185,11 @@ class Cells:
             return self.batch.matrix
         if len(kinds) == 1:
             cells = self.batch.columns[name := next(iter(kinds))]
-            if _is_list(cells) or (self.source.textual and len(cells) and re.fullmatch(r"\[[-\d.,eE+ ]+\]", cells[0].as_py())):
+            if _is_list(cells) or (
+                self.source.textual
+                and len(cells)
+                and re.fullmatch(r"\[[-\d.,eE+ ]+\]", cells[0].as_py())
+            ):
                 return self._vectors(name)
         self.settle_decimal([name for name, kind in kinds.items() if kind != WORD])
         readers = {NUMBER: self.numbers, WORD: self.words, GUESS: self.guessed}

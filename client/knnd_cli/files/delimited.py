@@ -41,33 +41,49 @@ def open_text(path: Path, encoding: str) -> Iterator[tuple[io.TextIOWrapper, Any
         elif suffix in _COMPRESSED:
             stream = stack.enter_context(pa.CompressedInputStream(raw, _COMPRESSED[suffix]))
         try:
-            yield io.TextIOWrapper(stream, "utf-8-sig" if encoding.lower() in ("utf-8", "utf8") else encoding), raw
+            yield (
+                io.TextIOWrapper(
+                    stream, "utf-8-sig" if encoding.lower() in ("utf-8", "utf8") else encoding
+                ),
+                raw,
+            )
         except UnicodeError:
-            raise InvalidInput(f"it is not {encoding} text; name its encoding with --encoding") from None
+            raise InvalidInput(
+                f"it is not {encoding} text; name its encoding with --encoding"
+            ) from None
         except LookupError as error:
             if type(error) is not LookupError:
                 raise
             raise InvalidInput(f"there is no encoding named {show(encoding)}") from None
 
 
-def _records(lines: Any, separator: str, first_line: int = 1, strict: bool = False) -> Iterator[Record]:
+def _records(
+    lines: Any, separator: str, first_line: int = 1, strict: bool = False
+) -> Iterator[Record]:
     """All but empty lines."""
     lines = (line.strip() + "\n" for line in lines) if separator == " " else lines
-    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=separator == " ", strict=strict), first_line
+    reader, line = (
+        csv.reader(lines, delimiter=separator, skipinitialspace=separator == " ", strict=strict),
+        first_line,
+    )
     try:
         for cells in reader:
             if cells:
                 yield line, cells
             line = first_line + reader.line_num
     except csv.Error as error:
-        raise InvalidInput(f"line {line} has a quote that is not properly closed ({error})") from None
+        raise InvalidInput(
+            f"line {line} has a quote that is not properly closed ({error})"
+        ) from None
 
 
 def _separator(lines: list[str], form: FileForm) -> str:
     if form.separator:
         separator = {"tab": "\t", "\\t": "\t", "space": " "}.get(form.separator, form.separator)
         if len(separator) != 1 or not separator.isascii() or separator in '"\r\n':
-            raise InvalidInput(f"--separator takes one ASCII character, or tab, not {show(separator)}")
+            raise InvalidInput(
+                f"--separator takes one ASCII character, or tab, not {show(separator)}"
+            )
         return separator
     best, best_share = ",", 0.7
     for separator in _SEPARATORS:
@@ -75,7 +91,9 @@ def _separator(lines: list[str], form: FileForm) -> str:
         if records:
             # The later rows count, since titles above a small table would outvote it.
             width, share = usual_width(records[len(records) // 3 :])
-            prose = separator == " " and (best_share > 0.7 or not any(map(str.isdigit, records[-1][1][0])))
+            prose = separator == " " and (
+                best_share > 0.7 or not any(map(str.isdigit, records[-1][1][0]))
+            )
             if width > 1 and share > best_share + 0.05 * (best_share > 0.7) and not prose:
                 best, best_share = separator, share
     return best
@@ -89,10 +107,16 @@ class Delimited(Source):
         with open_text(path, form.encoding) as (text, _):
             lines = list(itertools.islice(text, skipped, skipped + _SAMPLE_LINES))
         if "\0" in "".join(lines[:5]):
-            raise InvalidInput("it is not plain text; check --format, or name its encoding with --encoding")
+            raise InvalidInput(
+                "it is not plain text; check --format, or name its encoding with --encoding"
+            )
         self._separator = _separator(lines, form)
         records = [r for r in _records(lines, self._separator, skipped + 1) if not is_blank(r[1])]
-        layout = find_layout(records[:-1] if len(lines) == _SAMPLE_LINES and len(records) > 2 else records, form, expected)
+        layout = find_layout(
+            records[:-1] if len(lines) == _SAMPLE_LINES and len(records) > 2 else records,
+            form,
+            expected,
+        )
         self.names, self._first_line = layout.names, layout.first_line
         self._cursor: tuple[int, Iterator[int]] = 0, self._lines()
         self._lock = threading.Lock()
@@ -130,13 +154,21 @@ class Delimited(Source):
 
         table = pyarrow.csv.read_csv(
             pa.py_buffer(data),
-            pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data), column_names=self.names),
-            pyarrow.csv.ParseOptions(delimiter=self._separator, newlines_in_values=True, invalid_row_handler=skip),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(self.names, pa.string()), check_utf8=False),
+            pyarrow.csv.ReadOptions(
+                use_threads=False, block_size=len(data), column_names=self.names
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=self._separator, newlines_in_values=True, invalid_row_handler=skip
+            ),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(self.names, pa.string()), check_utf8=False
+            ),
         )
         return [column.combine_chunks() for column in table.columns], bool(uneven)
 
-    def _inspect(self, text: str, rest: io.TextIOWrapper, line: int) -> tuple[str, list[tuple[str, str]]]:
+    def _inspect(
+        self, text: str, rest: io.TextIOWrapper, line: int
+    ) -> tuple[str, list[tuple[str, str]]]:
         """The slow, strict way: the text carried on to the end of its last row, and its uneven lines."""
         own, extra, broken = io.StringIO(text), list[str](), []
 
@@ -149,7 +181,12 @@ class Delimited(Source):
         for number, cells in _records(lines(), self._separator, line, strict=True):
             if len(cells) != len(self.names) and not is_blank(cells):
                 shown = show(self._separator.join(cells))
-                broken.append((f"line {number}", f"it has {len(cells)} values, not {len(self.names)}: {shown}"))
+                broken.append(
+                    (
+                        f"line {number}",
+                        f"it has {len(cells)} values, not {len(self.names)}: {shown}",
+                    )
+                )
             if own.tell() == len(text):
                 break
         return text + "".join(extra), broken
@@ -161,9 +198,17 @@ class Delimited(Source):
                 (columns, uneven), broken = self._parse(text), list[tuple[str, str]]()
                 # A value with a line break may go on past this text, or be a stray quote that has
                 # swallowed the rows after it.
-                if uneven or ('"' in text and any(pc.any(pc.match_substring(c, "\n")).as_py() for c in columns)):
+                if uneven or (
+                    '"' in text
+                    and any(pc.any(pc.match_substring(c, "\n")).as_py() for c in columns)
+                ):
                     text, broken = self._inspect(text, rest, line)
                     columns, _ = self._parse(text)
                 numbers = count + np.arange(len(columns[0]))
-                yield Batch(dict(zip(self.names, columns, strict=True)), numbers, raw.tell() / size, broken=broken)
+                yield Batch(
+                    dict(zip(self.names, columns, strict=True)),
+                    numbers,
+                    raw.tell() / size,
+                    broken=broken,
+                )
                 count, line = count + len(numbers), line + max(text.count("\n"), 1)

@@ -53,11 +53,17 @@ def _without_titles(records: list[Record], width: int, form: FileForm) -> list[R
         return records
     typical = sorted(_filled(cells) for _, cells in records)[len(records) // 2]
     for at, (_, cells) in enumerate(records[:_MOST_TITLES]):
-        if len(cells) >= width - 1 and _filled(cells) >= min(max(2, typical - 1, (typical + 1) // 2), typical):
+        if len(cells) >= width - 1 and _filled(cells) >= min(
+            max(2, typical - 1, (typical + 1) // 2), typical
+        ):
             if at and _has_header(records[at:], width, ()) is False:
-                if any(len(title) == width and any(map(_is_number, title)) for _, title in records[:at]):
+                if any(
+                    len(title) == width and any(map(_is_number, title)) for _, title in records[:at]
+                ):
                     return records
-                raise InvalidInput(f"line {records[0][0]} may be a title or a short row; if a title, pass --skip-rows")
+                raise InvalidInput(
+                    f"line {records[0][0]} may be a title or a short row; if a title, pass --skip-rows"
+                )
             return records[at:]
     return records
 
@@ -72,9 +78,15 @@ def _has_header(records: list[Record], width: int, expected: Collection[str]) ->
     numeric = [head for head, cells in columns if _numeric(cells)]
     if any(not _is_number(head) and head.lower() not in GAP_WORDS for head in numeric):
         return True
-    if len(numeric) > 2 and list(filter(None, numeric)) == [str(n) for n in range(len(list(filter(None, numeric))))]:
+    if len(numeric) > 2 and list(filter(None, numeric)) == [
+        str(n) for n in range(len(list(filter(None, numeric))))
+    ]:
         return True  # as pandas writes an array
-    words = [(head, [cell.strip() for cell in cells]) for head, cells in columns if head and not _numeric(cells)]
+    words = [
+        (head, [cell.strip() for cell in cells])
+        for head, cells in columns
+        if head and not _numeric(cells)
+    ]
     if any(head in cells for head, cells in words):
         return False
     categories = any(len(set(cells)) <= len(cells) / 4 for _, cells in words)

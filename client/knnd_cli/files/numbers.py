@@ -19,7 +19,9 @@ _GROUPED = r"[-+]?[1-9]\d{{0,2}}(\{}\d{{3}})+"
 
 def _form(decimal: str, grouping: str) -> re.Pattern[str]:
     whole = rf"(?:{_GROUPED.format(grouping)}|[-+]?\d+)"
-    return re.compile(rf"(?:{whole}(?:\{decimal}\d*)?|[-+]?\{decimal}\d+)(?:[eE][-+]?\d+)?", re.ASCII)
+    return re.compile(
+        rf"(?:{whole}(?:\{decimal}\d*)?|[-+]?\{decimal}\d+)(?:[eE][-+]?\d+)?", re.ASCII
+    )
 
 
 _FORMS = {".": _form(".", ","), ",": _form(",", ".")}
@@ -36,7 +38,9 @@ def decimal_mark(columns: Iterable[Any]) -> str | None:
     shown = {".": 0, ",": 0}
     doubtful = None
     for column in columns:
-        marked = column.filter(pc.match_substring_regex(column, r"^\D{0,3}[\d\s.,']*[.,]\d+\S{0,5} ?\S?$"))
+        marked = column.filter(
+            pc.match_substring_regex(column, r"^\D{0,3}[\d\s.,']*[.,]\d+\S{0,5} ?\S?$")
+        )
         for text in map(_bare, marked[:500].to_pylist()):
             fits = [mark for mark, form in _FORMS.items() if form.fullmatch(text)]
             if len(fits) == 1:
@@ -46,7 +50,9 @@ def decimal_mark(columns: Iterable[Any]) -> str | None:
     if any(shown.values()):
         return max(shown, key=shown.__getitem__)
     if doubtful:
-        raise InvalidInput(f"{show(doubtful)} could have a decimal comma or grouped thousands; pass --decimal , or --decimal .")
+        raise InvalidInput(
+            f"{show(doubtful)} could have a decimal comma or grouped thousands; pass --decimal , or --decimal ."
+        )
     return None
 
 
@@ -77,7 +83,10 @@ def read_numbers(cells: Any, decimal: str | None) -> tuple[Array, Array]:
         mark, coded = decimal or ".", cells.dictionary_encode()
         bare = [_bare(text) for text in coded.dictionary.to_pylist()]
         swaps = str.maketrans({",": ""} if mark == "." else {".": "", ",": "."})
-        numbers = [float(text.translate(swaps)) if _FORMS[mark].fullmatch(text) else np.nan for text in bare]
+        numbers = [
+            float(text.translate(swaps)) if _FORMS[mark].fullmatch(text) else np.nan
+            for text in bare
+        ]
         found = np.array(numbers)[to_numpy(coded.indices, np.int32)]
         bad[present] = np.isnan(found)
     values[present] = found

@@ -23,19 +23,32 @@ class Parquet(Source):
     def __init__(self, path: Path, form: FileForm, expected: Collection[str]) -> None:
         import pyarrow.parquet
 
-        self._file = pyarrow.parquet.ParquetFile(path.open("rb"), pre_buffer=False, buffer_size=BATCH_BYTES)
-        self.names = [name for name in self._file.schema_arrow.names if not name.startswith("__index_level_")]
+        self._file = pyarrow.parquet.ParquetFile(
+            path.open("rb"), pre_buffer=False, buffer_size=BATCH_BYTES
+        )
+        self.names = [
+            name for name in self._file.schema_arrow.names if not name.startswith("__index_level_")
+        ]
         self.groups = list(range(self._file.num_row_groups))
         """The row groups to read."""
 
     def batches(self) -> Iterator[Batch]:
         sizes = [self._file.metadata.row_group(group) for group in range(self._file.num_row_groups)]
-        total, count = sum(size.num_rows for size in sizes), sum(s.num_rows for s in sizes[: min(self.groups, default=0)])
-        rows = max(min(8 * BATCH_BYTES * total // max(sum(s.total_byte_size for s in sizes), 1), _ROWS), 1)
+        total, count = (
+            sum(size.num_rows for size in sizes),
+            sum(s.num_rows for s in sizes[: min(self.groups, default=0)]),
+        )
+        rows = max(
+            min(8 * BATCH_BYTES * total // max(sum(s.total_byte_size for s in sizes), 1), _ROWS), 1
+        )
         start = count
         for batch in self._file.iter_batches(rows, self.groups, self.names, use_threads=False):
             count += len(batch)
-            yield Batch(dict(zip(self.names, batch.columns, strict=True)), np.arange(count - len(batch), count), count / total)
+            yield Batch(
+                dict(zip(self.names, batch.columns, strict=True)),
+                np.arange(count - len(batch), count),
+                count / total,
+            )
         if count == start:
             empty = self._file.schema_arrow.empty_table()
             yield Batch({name: empty[name].combine_chunks() for name in self.names}, np.arange(0))
@@ -51,7 +64,11 @@ def _spelled(cell: Any) -> str:
         return f"[{','.join(map(_spelled, cell))}]"
     if isinstance(cell, datetime.timedelta):
         cell = cell.total_seconds()
-    return "" if cell is None else str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+    return (
+        ""
+        if cell is None
+        else str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+    )
 
 
 class JsonLines(Source):
@@ -64,7 +81,10 @@ class JsonLines(Source):
     def _rows(self) -> Iterator[tuple[int, dict[str, Any] | None, float]]:
         from knnd_cli.files.delimited import open_text
 
-        size, decode = max(self._path.stat().st_size, 1), json.JSONDecoder(parse_float=str, parse_int=str).decode
+        size, decode = (
+            max(self._path.stat().st_size, 1),
+            json.JSONDecoder(parse_float=str, parse_int=str).decode,
+        )
         with open_text(self._path, self._encoding) as (text, raw):
             for number, line in enumerate(text):
                 if line.strip():
@@ -85,10 +105,15 @@ class JsonLines(Source):
                 return
             good = {number: row for number, row, _ in some if row is not None}
             yield Batch(
-                {name: strings([_spelled(row.get(name)) for row in good.values()]) for name in self.names},
+                {
+                    name: strings([_spelled(row.get(name)) for row in good.values()])
+                    for name in self.names
+                },
                 np.array(list(good), np.int64),
                 some[-1][2] if some else 1.0,
-                broken=[(self.place(n), "it is not a JSON object") for n, row, _ in some if row is None],
+                broken=[
+                    (self.place(n), "it is not a JSON object") for n, row, _ in some if row is None
+                ],
             )
 
 
@@ -103,13 +128,21 @@ class Workbook(Source):
         try:
             with path.open("rb") as file:
                 book = python_calamine.CalamineWorkbook.from_filelike(file)
-            filled = [form.sheet] if form.sheet else [n for n in book.sheet_names if book.get_sheet_by_name(n).height]
+            filled = (
+                [form.sheet]
+                if form.sheet
+                else [n for n in book.sheet_names if book.get_sheet_by_name(n).height]
+            )
             if len(filled) != 1:
-                raise InvalidInput(f"choose a sheet with --sheet; it has {show_all(book.sheet_names)}")
+                raise InvalidInput(
+                    f"choose a sheet with --sheet; it has {show_all(book.sheet_names)}"
+                )
             cells = book.get_sheet_by_name(filled[0]).to_python(skip_empty_area=False)
         except python_calamine.CalamineError as error:
             raise InvalidInput(f"it cannot be read as a workbook: {error}") from None
-        numbered = itertools.islice(enumerate(([*map(_spelled, row)] for row in cells), 1), form.skip_rows, None)
+        numbered = itertools.islice(
+            enumerate(([*map(_spelled, row)] for row in cells), 1), form.skip_rows, None
+        )
         records = [record for record in numbered if not is_blank(record[1])]
         layout = find_layout(records[:400], form, expected)
         self.names, self._records = layout.names, [r for r in records if r[0] >= layout.first_line]
@@ -118,8 +151,15 @@ class Workbook(Source):
     def batches(self) -> Iterator[Batch]:
         for first in range(0, max(len(self._records), 1), _ROWS):
             some = self._records[first : first + _ROWS]
-            columns = {name: strings([cells[at] for _, cells in some]) for at, name in enumerate(self.names)}
-            yield Batch(columns, np.array([line - 1 for line, _ in some], np.int64), first / max(len(self._records), 1))
+            columns = {
+                name: strings([cells[at] for _, cells in some])
+                for at, name in enumerate(self.names)
+            }
+            yield Batch(
+                columns,
+                np.array([line - 1 for line, _ in some], np.int64),
+                first / max(len(self._records), 1),
+            )
 
 
 class Arrays(Source):
@@ -138,26 +178,38 @@ class Arrays(Source):
         except (ValueError, EOFError, zipfile.BadZipFile) as error:
             if isinstance(error, InvalidInput):
                 raise
-            raise InvalidInput("it is not a NumPy file of plain arrays; pickled objects are not read") from None
+            raise InvalidInput(
+                "it is not a NumPy file of plain arrays; pickled objects are not read"
+            ) from None
         if self._points.ndim == 0:
             raise InvalidInput("it holds one value, not rows")
         self.names = list(self._columns)
 
     @staticmethod
-    def _choose(file: Any, features: str | None, expected: Collection[str]) -> tuple[Array, dict[str, Array]]:
+    def _choose(
+        file: Any, features: str | None, expected: Collection[str]
+    ) -> tuple[Array, dict[str, Array]]:
         others = [name for name in file.files if name not in expected]
         if features is None and len(others) > 1:
             others = [name for name in others if file[name].ndim == 2]
         if features not in file.files and (features is not None or len(others) != 1):
-            raise InvalidInput(f"name the array of points with --features; it has {show_all(file.files)}")
+            raise InvalidInput(
+                f"name the array of points with --features; it has {show_all(file.files)}"
+            )
         name = features or others[0]
         points, columns = file[name], {}
         for other in set(file.files) - {name}:
             if (array := file[other]).shape[:1] == points.shape[:1]:
                 columns[other] = array
             elif other in expected:
-                raise InvalidInput(f"{show(name)} has the shape {points.shape}, but {show(other)} has {array.shape}")
-        return points, {name: columns[name] for name in file.files if name in columns and (columns[name].ndim == 1 or name in expected)}
+                raise InvalidInput(
+                    f"{show(name)} has the shape {points.shape}, but {show(other)} has {array.shape}"
+                )
+        return points, {
+            name: columns[name]
+            for name in file.files
+            if name in columns and (columns[name].ndim == 1 or name in expected)
+        }
 
     def batches(self) -> Iterator[Batch]:
         count = len(self._points)
@@ -165,7 +217,12 @@ class Arrays(Source):
         for first in range(0, max(count, 1), step):
             rows = slice(first, first + step)
             columns = {name: _as_arrow(array[rows]) for name, array in self._columns.items()}
-            yield Batch(columns, np.arange(first, min(first + step, count)), first / max(count, 1), np.asarray(self._points[rows]))
+            yield Batch(
+                columns,
+                np.arange(first, min(first + step, count)),
+                first / max(count, 1),
+                np.asarray(self._points[rows]),
+            )
 
     def place(self, number: int) -> str:
         return f"row {number}"
@@ -174,7 +231,11 @@ class Arrays(Source):
 def _as_arrow(array: Array) -> Any:
     import pyarrow as pa
 
-    array = array.astype(str) if array.dtype.kind == "S" else array.astype(array.dtype.newbyteorder("="))
+    array = (
+        array.astype(str)
+        if array.dtype.kind == "S"
+        else array.astype(array.dtype.newbyteorder("="))
+    )
     if array.ndim == 1 or array[:1].size == 1:
         return to_arrow(array.ravel())
     return pa.FixedSizeListArray.from_arrays(to_arrow(array.ravel()), int(np.prod(array.shape[1:])))

@@ -23,9 +23,13 @@ class Roles:
     """A column is a name, a position from 1, or `last`."""
 
     classify: Annotated[str | None, flag("The column of labels.", "Columns")] = None
-    regress: Annotated[list[str] | None, flag("The column of targets, or several.", "Columns")] = None
+    regress: Annotated[list[str] | None, flag("The column of targets, or several.", "Columns")] = (
+        None
+    )
     ids: Annotated[str | None, flag("The column of ids.", "Columns")] = None
-    tags: Annotated[list[str] | None, flag("Columns to filter on, rather than measure.", "Columns")] = None
+    tags: Annotated[
+        list[str] | None, flag("Columns to filter on, rather than measure.", "Columns")
+    ] = None
 
     def named(self) -> list[str]:
         several = [*(self.regress or ()), *(self.tags or ())]
@@ -34,7 +38,11 @@ class Roles:
 
 def find_all(source: Source, values: list[str] | None) -> list[str]:
     """Commas part the names, unless a column has that very name."""
-    return [source.find(n) for v in values or () for n in ([v] if match_name(v, source.names) else listed([v]))]
+    return [
+        source.find(n)
+        for v in values or ()
+        for n in ([v] if match_name(v, source.names) else listed([v]))
+    ]
 
 
 def model_columns(info: knnd.ModelInfo) -> list[str]:
@@ -49,7 +57,9 @@ def feature_kinds(source: Source, info: knnd.ModelInfo, others: Collection[str])
     if source.has_points:
         return {}
     used = (column for column in info.columns if column.kind != "ignored")
-    return {source.find(column.name): NUMBER if column.kind == "number" else WORD for column in used}
+    return {
+        source.find(column.name): NUMBER if column.kind == "number" else WORD for column in used
+    }
 
 
 def _whole(source: Source) -> Batch:
@@ -59,14 +69,19 @@ def _whole(source: Source) -> Batch:
             batches.append(batch)
             advance(batch.done)
     return Batch(
-        {name: pa.concat_arrays([batch.columns[name] for batch in batches]) for name in source.names},
+        {
+            name: pa.concat_arrays([batch.columns[name] for batch in batches])
+            for name in source.names
+        },
         np.concatenate([batch.numbers for batch in batches]),
         matrix=None if batches[0].matrix is None else np.concatenate([b.matrix for b in batches]),  # type: ignore[arg-type]
         broken=[line for batch in batches for line in batch.broken],
     )
 
 
-def _answer_columns(source: Source, roles: Roles, info: knnd.ModelInfo | None, optional: bool) -> tuple[str | None, list[str]]:
+def _answer_columns(
+    source: Source, roles: Roles, info: knnd.ModelInfo | None, optional: bool
+) -> tuple[str | None, list[str]]:
     """Those named, or else the ones that the model was fitted with."""
     if roles.classify and roles.regress:
         raise knnd.InvalidInput("pass --classify or --regress, not both")
@@ -78,13 +93,20 @@ def _answer_columns(source: Source, roles: Roles, info: knnd.ModelInfo | None, o
         if len(found) != 1 and optional:
             return None, []
         if len(found) != 1:
-            raise source.refusal(f"say which column holds the answers, with --{'regress' if info.task == 'regression' else 'classify'}")
+            raise source.refusal(
+                f"say which column holds the answers, with --{'regress' if info.task == 'regression' else 'classify'}"
+            )
     return (found[0], []) if info.task == "classification" else (None, list(filter(None, found)))
 
 
 @contextlib.contextmanager
 def read_rows(
-    name: str, form: FileForm, roles: Roles, info: knnd.ModelInfo | None, options: dict[str, Any] | None = None, answers_optional: bool = False
+    name: str,
+    form: FileForm,
+    roles: Roles,
+    info: knnd.ModelInfo | None,
+    options: dict[str, Any] | None = None,
+    answers_optional: bool = False,
 ) -> Iterator[tuple[Features, dict[str, Any]]]:
     """A whole file as points, and the keyword arguments that go with them, for a model or a new one.
 
@@ -100,7 +122,10 @@ def read_rows(
         if info:
             kinds = feature_kinds(source, info, taken)
         else:
-            chosen = {o: find_all(source, options.pop(o, None)) for o in ("ignore", "categorical", "numeric")}
+            chosen = {
+                o: find_all(source, options.pop(o, None))
+                for o in ("ignore", "categorical", "numeric")
+            }
             left = [] if source.has_points else source.names
             kinds = {name: GUESS for name in left if name not in taken + chosen["ignore"]}
             for option, kind in (("categorical", WORD), ("numeric", NUMBER)):
@@ -115,7 +140,7 @@ def read_rows(
             columns = [cells.required(cells.numbers(target), target) for target in targets]
             given["targets"] = columns[0] if len(columns) == 1 else np.column_stack(columns)
         if ids:
-            given["ids"] = cells.required(cells.exact(ids, info and info.id_kind or None), ids)
+            given["ids"] = cells.required(cells.exact(ids, (info and info.id_kind) or None), ids)
         if tags:
             given["tags"] = {tag: _tag(cells, tag, info) for tag in tags}
         if info is None:

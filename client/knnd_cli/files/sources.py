@@ -30,7 +30,11 @@ def expand(patterns: list[str]) -> list[str]:
     """File names, with any globs that the shell left alone expanded."""
     names = []
     for pattern in patterns:
-        found = [pattern] if pattern == STANDARD_INPUT or Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))
+        found = (
+            [pattern]
+            if pattern == STANDARD_INPUT or Path(pattern).exists()
+            else sorted(glob.glob(pattern, recursive=True))
+        )
         if not found:
             raise InvalidInput(f"there is no file {show(pattern)}")
         names += found
@@ -52,19 +56,27 @@ def open_source(name: str, form: FileForm, expected: Collection[str] = ()) -> It
     if form.decimal not in (None, ".", ","):
         raise InvalidInput(f"--decimal takes . or , and not {show(form.decimal)}")
     if form.format and form.format not in _BY_ENDING:
-        raise InvalidInput(f"--format takes one of {', '.join(_BY_ENDING)}, not {show(form.format)}")
+        raise InvalidInput(
+            f"--format takes one of {', '.join(_BY_ENDING)}, not {show(form.format)}"
+        )
     endings = [suffix[1:].lower() for suffix in reversed(path.suffixes[-2:])]
     ending = form.format or next((each for each in endings if each in _BY_ENDING), "csv")
     module, kind = _BY_ENDING[ending].split(".")
     with contextlib.ExitStack() as stack:
         with _titled(title):
             if name == STANDARD_INPUT or not path.is_file():  # a pipe can be read only once
-                stream = sys.stdin.buffer if name == STANDARD_INPUT else stack.enter_context(path.open("rb"))
+                stream = (
+                    sys.stdin.buffer
+                    if name == STANDARD_INPUT
+                    else stack.enter_context(path.open("rb"))
+                )
                 copy = stack.enter_context(tempfile.NamedTemporaryFile(prefix="knnd-"))
                 shutil.copyfileobj(stream, copy)
                 copy.flush()
                 path = Path(copy.name)
-            source: Source = getattr(importlib.import_module(f"{__package__}.{module}"), kind)(path, form, expected)
+            source: Source = getattr(importlib.import_module(f"{__package__}.{module}"), kind)(
+                path, form, expected
+            )
         source.title, source.decimal = title, form.decimal or source.decimal
         yield source
 

@@ -29,14 +29,23 @@ def spread(name: str, array: Any, suffixes: Iterable[object] | None = None) -> C
     if array.ndim == 1:
         return {name: to_arrow(array)}
     numbered = suffixes if suffixes is not None else range(1, array.shape[1] + 1)
-    return {f"{name}_{suffix}": to_arrow(column) for suffix, column in zip(numbered, array.T, strict=True)}
+    return {
+        f"{name}_{suffix}": to_arrow(column)
+        for suffix, column in zip(numbered, array.T, strict=True)
+    }
 
 
 def _csv_cells(column: Any, separator: str, alone: bool) -> Any:
     if pa.types.is_nested(column.type):
-        column = strings([json.dumps(cell, ensure_ascii=False, default=str) for cell in column.to_pylist()])
+        column = strings(
+            [json.dumps(cell, ensure_ascii=False, default=str) for cell in column.to_pylist()]
+        )
     numeric = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
-    cells = pc.fill_null(column.cast(pa.string()), word("")) if column.null_count else column.cast(pa.string())
+    cells = (
+        pc.fill_null(column.cast(pa.string()), word(""))
+        if column.null_count
+        else column.cast(pa.string())
+    )
     if numeric and not (alone and column.null_count):
         return cells
     # A spreadsheet would run such text as a formula. An apostrophe marks it as text.
@@ -47,7 +56,9 @@ def _csv_cells(column: Any, separator: str, alone: bool) -> Any:
     special = pc.match_substring_regex(cells, f'[",;\\r\\n{re.escape(separator)}]' + "|^$" * alone)
     if not pc.any(special).as_py():
         return cells
-    quoted = pc.binary_join_element_wise(word('"'), pc.replace_substring(cells, '"', '""'), word('"'), word(""))
+    quoted = pc.binary_join_element_wise(
+        word('"'), pc.replace_substring(cells, '"', '""'), word('"'), word("")
+    )
     return pc.if_else(special, quoted, cells)
 
 
@@ -78,8 +89,13 @@ class Tsv(Csv):
 class JsonLines(Csv):
     def part(self, columns: Columns, first: bool) -> bytes:
         encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
-        lists = [[None if isinstance(v, float) and not math.isfinite(v) else v for v in c.to_pylist()] for c in columns.values()]
-        return "".join(encode(dict(zip(columns, row, strict=True))) + "\n" for row in zip(*lists, strict=True)).encode()
+        lists = [
+            [None if isinstance(v, float) and not math.isfinite(v) else v for v in c.to_pylist()]
+            for c in columns.values()
+        ]
+        return "".join(
+            encode(dict(zip(columns, row, strict=True))) + "\n" for row in zip(*lists, strict=True)
+        ).encode()
 
 
 class Parquet(Csv):
@@ -87,7 +103,9 @@ class Parquet(Csv):
         import pyarrow.parquet
 
         sink = pa.BufferOutputStream()
-        pyarrow.parquet.write_table(pa.Table.from_arrays(list(columns.values()), list(columns)), sink)
+        pyarrow.parquet.write_table(
+            pa.Table.from_arrays(list(columns.values()), list(columns)), sink
+        )
         return bytes(sink.getvalue())
 
     def join(self, parts: Iterable[Path], out: BinaryIO) -> None:
@@ -96,15 +114,27 @@ class Parquet(Csv):
         parts = list(parts)
         filled = [part for part in parts if pq.read_metadata(part).num_rows] or parts[:1]
         try:
-            schema = pa.unify_schemas([pq.read_schema(part) for part in filled], promote_options="permissive")
+            schema = pa.unify_schemas(
+                [pq.read_schema(part) for part in filled], promote_options="permissive"
+            )
         except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
-            raise InvalidInput(f"the kept columns differ in type from file to file: {error}") from None
+            raise InvalidInput(
+                f"the kept columns differ in type from file to file: {error}"
+            ) from None
         with pq.ParquetWriter(out, schema) as writer:
             for part in filled:
                 writer.write_table(pq.ParquetFile(part).read().cast(schema))
 
 
-_WRITERS = {".csv": Csv, ".txt": Csv, "": Csv, ".tsv": Tsv, ".jsonl": JsonLines, ".ndjson": JsonLines, ".parquet": Parquet}
+_WRITERS = {
+    ".csv": Csv,
+    ".txt": Csv,
+    "": Csv,
+    ".tsv": Tsv,
+    ".jsonl": JsonLines,
+    ".ndjson": JsonLines,
+    ".parquet": Parquet,
+}
 
 
 def writer_for(path: Path | None) -> Csv:

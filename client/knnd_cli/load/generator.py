@@ -49,10 +49,15 @@ class Tally:
 async def _drive(plan: Plan) -> Tally:
     tally, count = Tally(), count_rows(plan.points)
     starts = range(0, max(count - plan.batch, 0) + 1, plan.batch)
-    batches = itertools.cycle([take(plan.points, slice(first, first + plan.batch)) for first in starts])
+    batches = itertools.cycle(
+        [take(plan.points, slice(first, first + plan.batch)) for first in starts]
+    )
     for _ in range(int(plan.phase * len(starts))):
         next(batches)
-    options = plan.connect | {"retries": 0, "timeout": plan.connect.get("timeout") or _GRACE_SECONDS}
+    options = plan.connect | {
+        "retries": 0,
+        "timeout": plan.connect.get("timeout") or _GRACE_SECONDS,
+    }
     async with knnd.aio.connect(plan.address, **options) as client:
         model = await client.model(plan.model)
         ask = model.neighbors if (await model.info()).task == "search" else model.predict
@@ -70,7 +75,9 @@ async def _drive(plan: Plan) -> Tally:
                 return
             now = time.perf_counter()
             # A request that straddles an end of the measured time counts for its part within it.
-            tally.rows += count_rows(points) * max(min(now, last) - max(sent, first), 0) / (now - sent)
+            tally.rows += (
+                count_rows(points) * max(min(now, last) - max(sent, first), 0) / (now - sent)
+            )
             if due >= first:
                 tally.latencies.append(now - due)
 

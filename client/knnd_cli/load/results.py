@@ -40,8 +40,12 @@ class Result:
 def speed(tallies: Sequence["Tally"], seconds: float) -> dict[str, Any]:
     latencies = np.concatenate([tally.latencies for tally in tallies])
     errors = +sum((tally.errors for tally in tallies), collections.Counter[str]())
-    percentiles = np.quantile(latencies, [0.5, 0.95, 0.99]) * 1000 if len(latencies) else [np.nan] * 3
-    late = any(tally.lateness and np.quantile(tally.lateness, 0.9) > _LATE_SECONDS for tally in tallies)
+    percentiles = (
+        np.quantile(latencies, [0.5, 0.95, 0.99]) * 1000 if len(latencies) else [np.nan] * 3
+    )
+    late = any(
+        tally.lateness and np.quantile(tally.lateness, 0.9) > _LATE_SECONDS for tally in tallies
+    )
     return {
         "rows_per_second": sum(tally.rows for tally in tallies) / seconds,
         **dict(zip(("p50_ms", "p95_ms", "p99_ms"), map(float, percentiles), strict=True)),
@@ -53,11 +57,17 @@ def speed(tallies: Sequence["Tally"], seconds: float) -> dict[str, Any]:
 
 def quality(found: QueryResponse, exact: QueryResponse, given: dict[str, Any]) -> dict[str, float]:
     assert found.neighbors is not None and exact.neighbors is not None
-    figures = {"recall": float((found.neighbors.distances <= exact.neighbors.distances[:, -1:]).mean())}
+    figures = {
+        "recall": float((found.neighbors.distances <= exact.neighbors.distances[:, -1:]).mean())
+    }
     if (predicted := found.predictions) is not None:
-        figures["agreement"] = float((predicted == exact.predictions).reshape(len(predicted), -1).all(axis=1).mean())
+        figures["agreement"] = float(
+            (predicted == exact.predictions).reshape(len(predicted), -1).all(axis=1).mean()
+        )
         if "labels" in given:
             figures["accuracy"] = float((predicted == given["labels"]).mean())
         if "targets" in given:
-            figures["rmse"] = float(np.sqrt(((predicted - given["targets"].reshape(predicted.shape)) ** 2).mean()))
+            figures["rmse"] = float(
+                np.sqrt(((predicted - given["targets"].reshape(predicted.shape)) ** 2).mean())
+            )
     return figures

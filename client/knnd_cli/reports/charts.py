@@ -17,7 +17,9 @@ from knnd_cli.load.results import Result
 from knnd_cli.terminal import printable
 
 # Users' labels are text, even between dollar signs.
-matplotlib.rcParams.update({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False})
+matplotlib.rcParams.update(
+    {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+)
 _MOST_CLASSES, _MOST_COLUMNS = 25, 40
 
 
@@ -26,7 +28,9 @@ def label(value: object) -> str:
     return text if len(text) <= 28 else text[:27] + "…"
 
 
-def canvas(title: str, x: str, y: str, size: tuple[float, float] = (7.5, 4.6)) -> tuple[Figure, Any]:
+def canvas(
+    title: str, x: str, y: str, size: tuple[float, float] = (7.5, 4.6)
+) -> tuple[Figure, Any]:
     figure = Figure(size, layout="constrained")
     return figure, figure.subplots(subplot_kw={"title": title, "xlabel": x, "ylabel": y})
 
@@ -56,8 +60,12 @@ def error_against_k(result: knnd.Evaluation) -> Figure:
     for weighting, errors in zip(result.weightings, result.errors, strict=True):
         axes.plot(result.ks, errors, marker=".", label=f"{weighting} weights")
     axes.axvline(result.root_n, color="grey", linestyle=":", label=f"√N = {result.root_n:.0f}")
-    axes.axvline(result.k, color="black", linestyle="--", linewidth=1, label=f"this model: k = {result.k}")
-    axes.plot(result.best_k, result.errors.min(), "k*", markersize=12, label=f"best: k = {result.best_k}")
+    axes.axvline(
+        result.k, color="black", linestyle="--", linewidth=1, label=f"this model: k = {result.k}"
+    )
+    axes.plot(
+        result.best_k, result.errors.min(), "k*", markersize=12, label=f"best: k = {result.best_k}"
+    )
     axes.set_xscale("log")
     _logarithmic(axes.xaxis)
     if result.accuracy is not None:
@@ -68,33 +76,60 @@ def error_against_k(result: knnd.Evaluation) -> Figure:
 
 def confusion(result: knnd.Evaluation) -> Figure:
     if result.confusion is None or result.classes is None:
-        raise knnd.InvalidInput("a confusion matrix needs a classification model of up to 1,000 classes")
+        raise knnd.InvalidInput(
+            "a confusion matrix needs a classification model of up to 1,000 classes"
+        )
     counts, mistakes = result.confusion, result.confusion - np.diag(result.confusion.diagonal())
-    shown = np.sort((-mistakes.sum(axis=0) - mistakes.sum(axis=1)).argsort(kind="stable")[:_MOST_CLASSES])
-    title = "Confusion matrix" + f": the {len(shown)} most confused classes" * (len(shown) < len(counts))
+    shown = np.sort(
+        (-mistakes.sum(axis=0) - mistakes.sum(axis=1)).argsort(kind="stable")[:_MOST_CLASSES]
+    )
+    title = "Confusion matrix" + f": the {len(shown)} most confused classes" * (
+        len(shown) < len(counts)
+    )
     side = 4.5 + 0.2 * len(shown)
     figure, axes = canvas(title, "predicted", "true", (side + 1, side))
     shares = (counts / np.maximum(counts.sum(axis=1, keepdims=True), 1))[np.ix_(shown, shown)]
     image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     figure.colorbar(image, label="share of the true class", format=PercentFormatter(1), shrink=0.7)
     names = [label(name) for name in result.classes[shown]]
-    slanted = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if max(map(len, names)) > 3 else {}
+    slanted = (
+        {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+        if max(map(len, names)) > 3
+        else {}
+    )
     axes.set_xticks(range(len(shown)), names, **slanted)
     axes.set_yticks(range(len(shown)), names)
     for (row, column), count in np.ndenumerate(counts[np.ix_(shown, shown)]):
         if count:
             colour = "white" if shares[row, column] > 0.6 else "black"
-            axes.text(column, row, count, ha="center", va="center", fontsize=7 if len(shown) > 12 else 10, color=colour)
+            axes.text(
+                column,
+                row,
+                count,
+                ha="center",
+                va="center",
+                fontsize=7 if len(shown) > 12 else 10,
+                color=colour,
+            )
     return figure
 
 
 def column_weights(info: knnd.ModelInfo) -> Figure:
-    columns = sorted((c for c in info.columns if c.kind != "ignored"), key=lambda c: -c.weight)[:_MOST_COLUMNS]
+    columns = sorted((c for c in info.columns if c.kind != "ignored"), key=lambda c: -c.weight)[
+        :_MOST_COLUMNS
+    ]
     if not columns:
         raise knnd.InvalidInput("only a model fitted on named columns has column weights")
     title = "Column weights" + " (not tuned)" * (info.tuning is None)
-    figure, axes = canvas(title, "what the column's differences are multiplied by", "", (7.5, 1.6 + 0.28 * len(columns)))
-    axes.bar_label(axes.barh(range(len(columns)), [column.weight for column in columns]), fmt="%.3g", padding=3)
+    figure, axes = canvas(
+        title,
+        "what the column's differences are multiplied by",
+        "",
+        (7.5, 1.6 + 0.28 * len(columns)),
+    )
+    axes.bar_label(
+        axes.barh(range(len(columns)), [column.weight for column in columns]), fmt="%.3g", padding=3
+    )
     axes.set_yticks(range(len(columns)), [label(column.name) for column in columns])
     axes.invert_yaxis()
     return figure
@@ -106,10 +141,20 @@ def _load_lines(results: Sequence[Result], axes: Any, x: str, y: str) -> None:
     for index in dict.fromkeys(result.index for result in results):
         own = sorted((r for r in results if r.index == index), key=lambda r: r.rows_per_second)
         best = sorted({r.target: r for r in own}.values(), key=lambda r: r.target)
-        line = axes.plot([getattr(r, x) for r in best], [getattr(r, y) for r in best], marker=next(markers), label=index)
+        line = axes.plot(
+            [getattr(r, x) for r in best],
+            [getattr(r, y) for r in best],
+            marker=next(markers),
+            label=index,
+        )
         for r in best:
             axes.annotate(
-                "exact" if r.target == 1 else f"{r.target:g}", (getattr(r, x), getattr(r, y)), (5, 5), textcoords="offset points", fontsize=8, color=line[0].get_color()
+                "exact" if r.target == 1 else f"{r.target:g}",
+                (getattr(r, x), getattr(r, y)),
+                (5, 5),
+                textcoords="offset points",
+                fontsize=8,
+                color=line[0].get_color(),
             )
     axes.grid(alpha=0.3)
     axes.margins(0.08)
@@ -125,7 +170,14 @@ def speed_against_recall(results: Sequence[Result]) -> Figure:
 
 
 def quality_against_speed(results: Sequence[Result]) -> Figure | None:
-    field = next((name for name in ("accuracy", "rmse", "agreement") if getattr(results[0], name) is not None), None)
+    field = next(
+        (
+            name
+            for name in ("accuracy", "rmse", "agreement")
+            if getattr(results[0], name) is not None
+        ),
+        None,
+    )
     if field is None:
         return None
     name = {"rmse": "RMSE", "agreement": "agreement with exact search"}.get(field, field)

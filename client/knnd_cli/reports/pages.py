@@ -27,7 +27,11 @@ Block = str | tables.Table | Figure | None
 
 def _html(block: Block) -> str:
     if isinstance(block, tables.Table):
-        head = "".join(f"<th>{escape(heading)}</th>" for heading in block.headings) if any(block.headings) else ""
+        head = (
+            "".join(f"<th>{escape(heading)}</th>" for heading in block.headings)
+            if any(block.headings)
+            else ""
+        )
         rows = ("".join(f"<td>{escape(figure(cell))}</td>" for cell in row) for row in block.rows)
         return f"<h2>{escape(block.title)}</h2><div><table><tr>{head}</tr><tr>{'</tr><tr>'.join(rows)}</tr></table></div>"
     if isinstance(block, Figure):
@@ -50,9 +54,18 @@ def _summary(info: knnd.ModelInfo) -> str:
     return f"{info.task.capitalize()} on {info.count:,} points of {info.dimensions:,} columns, with k={info.k} and the {info.metric} metric."
 
 
-def evaluation_page(model: knnd.Model, info: knnd.ModelInfo, result: knnd.Evaluation, path: Path) -> None:
+def evaluation_page(
+    model: knnd.Model, info: knnd.ModelInfo, result: knnd.Evaluation, path: Path
+) -> None:
     headline, by_k, *others = tables.evaluation(result, most_classes=200)
-    blocks: list[Block] = [_summary(info), *result.notes, headline, by_k, charts.error_against_k(result), *others]
+    blocks: list[Block] = [
+        _summary(info),
+        *result.notes,
+        headline,
+        by_k,
+        charts.error_against_k(result),
+        *others,
+    ]
     blocks.append(None if result.confusion is None else charts.confusion(result))
     blocks.append(charts.column_weights(info) if info.columns and info.form == "table" else None)
     with contextlib.suppress(knnd.InvalidInput):  # text has no plane to be drawn on
@@ -67,4 +80,8 @@ def load_page(info: knnd.ModelInfo, results: Sequence[Result], method: str, path
         "share of predictions that equal those of exact search. Latency counts from when each request was due."
     )
     figures = charts.speed_against_recall(results), charts.quality_against_speed(results)
-    _write(path, f"Load test of {info.name}", [f"{_summary(info)} {method}", tables.load(results), terms, *figures])
+    _write(
+        path,
+        f"Load test of {info.name}",
+        [f"{_summary(info)} {method}", tables.load(results), terms, *figures],
+    )

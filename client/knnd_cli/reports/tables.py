@@ -24,34 +24,104 @@ def evaluation(result: Evaluation, most_classes: int) -> Iterator[Table]:
     assert result.errors is not None and result.ks is not None
     classifying = result.accuracy is not None
     lowest = float(result.errors.min())
-    own = [("accuracy", percent(result.accuracy))] if classifying else [("RMSE", result.rmse), ("MAE", result.mae), ("R²", result.r2)]
-    best = f"k={result.best_k}, {result.best_weights} weights: " + (f"error {percent(lowest)}" if classifying else f"RMSE {lowest:,.5g}")
-    title = f"{result.rows:,} rows, by {result.method}" if result.method != "given rows" else f"{result.rows:,} given rows"
-    yield Table(f"{title}, with k={result.k} and {result.weights} weights", ["", ""], [*own, ("best here", best)])
+    own = (
+        [("accuracy", percent(result.accuracy))]
+        if classifying
+        else [("RMSE", result.rmse), ("MAE", result.mae), ("R²", result.r2)]
+    )
+    best = f"k={result.best_k}, {result.best_weights} weights: " + (
+        f"error {percent(lowest)}" if classifying else f"RMSE {lowest:,.5g}"
+    )
+    title = (
+        f"{result.rows:,} rows, by {result.method}"
+        if result.method != "given rows"
+        else f"{result.rows:,} given rows"
+    )
+    yield Table(
+        f"{title}, with k={result.k} and {result.weights} weights",
+        ["", ""],
+        [*own, ("best here", best)],
+    )
 
-    shown = np.flatnonzero(np.isin(result.ks, [1, 3, 5, 10, 20, 30, result.k, result.best_k, result.ks[-1]]))
-    rows = [[int(result.ks[at]), *(map(percent, result.errors[:, at]) if classifying else result.errors[:, at])] for at in shown]
-    yield Table(f"{'Error' if classifying else 'RMSE'} against k (√N is {result.root_n:.0f})", ["k", *result.weightings], rows)
+    shown = np.flatnonzero(
+        np.isin(result.ks, [1, 3, 5, 10, 20, 30, result.k, result.best_k, result.ks[-1]])
+    )
+    rows = [
+        [
+            int(result.ks[at]),
+            *(map(percent, result.errors[:, at]) if classifying else result.errors[:, at]),
+        ]
+        for at in shown
+    ]
+    yield Table(
+        f"{'Error' if classifying else 'RMSE'} against k (√N is {result.root_n:.0f})",
+        ["k", *result.weightings],
+        rows,
+    )
 
-    if result.classes is not None and result.recall is not None and result.precision is not None and result.support is not None:
+    if (
+        result.classes is not None
+        and result.recall is not None
+        and result.precision is not None
+        and result.support is not None
+    ):
         worst = np.sort(result.recall.argsort(kind="stable")[:most_classes])
-        rows = [[str(result.classes[at]), percent(result.precision[at]), percent(result.recall[at]), int(result.support[at])] for at in worst]
-        title = "By class" if len(worst) == len(result.classes) else f"The {len(worst)} classes with the lowest recall"
+        rows = [
+            [
+                str(result.classes[at]),
+                percent(result.precision[at]),
+                percent(result.recall[at]),
+                int(result.support[at]),
+            ]
+            for at in worst
+        ]
+        title = (
+            "By class"
+            if len(worst) == len(result.classes)
+            else f"The {len(worst)} classes with the lowest recall"
+        )
         yield Table(title, ["class", "precision", "recall", "rows"], rows)
     if result.unseen_labels is not None:
-        yield Table("Labels that the model has never seen", [""], [[str(label)] for label in result.unseen_labels[:most_classes]])
+        yield Table(
+            "Labels that the model has never seen",
+            [""],
+            [[str(label)] for label in result.unseen_labels[:most_classes]],
+        )
     if result.baselines:
-        rows = [[b.name, percent(b.score) if classifying else b.score, round(b.seconds, 2)] for b in result.baselines]
-        yield Table("Other learners on one split", ["learner", "accuracy" if classifying else "RMSE", "seconds"], rows)
+        rows = [
+            [b.name, percent(b.score) if classifying else b.score, round(b.seconds, 2)]
+            for b in result.baselines
+        ]
+        yield Table(
+            "Other learners on one split",
+            ["learner", "accuracy" if classifying else "RMSE", "seconds"],
+            rows,
+        )
 
 
 def load(results: Sequence[Result]) -> Table:
     measure = "RMSE" if any(result.rmse is not None for result in results) else "accuracy"
-    headings = ["search", "load", "rows/s", "p50 ms", "p95 ms", "p99 ms", "errors", "recall", "agreement", measure, ""]
+    headings = [
+        "search",
+        "load",
+        "rows/s",
+        "p50 ms",
+        "p95 ms",
+        "p99 ms",
+        "errors",
+        "recall",
+        "agreement",
+        measure,
+        "",
+    ]
     rows = [
         [
             *(r.search, r.load, r.rows_per_second, r.p50_ms, r.p95_ms, r.p99_ms, r.errors),
-            *(f"{r.recall:.4f}", percent(r.agreement), percent(r.accuracy) if r.rmse is None else r.rmse),
+            *(
+                f"{r.recall:.4f}",
+                percent(r.agreement),
+                percent(r.accuracy) if r.rmse is None else r.rmse,
+            ),
             "limited by the generator" * r.generator_bound,
         ]
         for r in results

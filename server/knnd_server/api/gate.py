@@ -55,6 +55,13 @@ class Gate:
             text = str(failure).encode(errors="replace")[:_LONGEST_TEXT].decode(errors="ignore")
             context.abort(grpc.StatusCode[status], text)
 
+    def only(
+        self, method: str, writes: bool, tokens: Tokens, context: Any, replies: Iterator[Any]
+    ) -> Any:
+        """For a call with one reply."""
+        (reply,) = self.through(method, writes, tokens, context, replies)
+        return reply
+
 
 def _presentable(error: Exception, method: str) -> Error:
     if isinstance(error, Error):

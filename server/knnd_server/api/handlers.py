@@ -67,8 +67,9 @@ def knn_handler(service: Service, gate: Gate, tokens: Tokens) -> grpc.GenericRpc
 
         def handle(incoming: Any, context: Any) -> Any:
             replies = _replies(service, rpc, route, incoming if many_in else (incoming,))
-            guarded = gate.through(rpc.name, rpc.writes, tokens, context, replies)
-            return guarded if many_out else list(guarded)[0]
+            return (gate.through if many_out else gate.only)(
+                rpc.name, rpc.writes, tokens, context, replies
+            )
 
         return getattr(grpc, f"{route.shape}_rpc_method_handler")(handle)
 

@@ -44,9 +44,12 @@ class Metrics(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         yield GaugeMetricFamily("knnd_queue_length", "Calls running or waiting", self._queued())
         points = GaugeMetricFamily("knnd_points", "Points in a model", labels=["model"])
+        recall = GaugeMetricFamily("knnd_measured_recall", "As in a model's info", labels=["model"])
         for model in self._service.catalog.loaded():
             points.add_metric([model.name], model.version.counters.count)
-        yield points
+            if (measured := model.describe(brief=True).measured_recall) is not None:
+                recall.add_metric([model.name], measured)
+        yield from (points, recall)
 
     def close(self) -> None:
         self._server.shutdown()

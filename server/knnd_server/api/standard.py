@@ -1,6 +1,6 @@
-"""gRPC's standard health and reflection services."""
+"""The services that standard tools expect: health, reflection and the Open Inference Protocol."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import grpc
@@ -8,23 +8,42 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from knnd import wire
+from knnd_server.api import inference
 from knnd_server.api.access import Tokens
 from knnd_server.api.gate import Gate
+from knnd_server.service.service import Service
+
+_NAMES = (wire.SERVICE.full_name, inference.SERVICE.full_name)
 
 
-def add_standard_services(server: grpc.Server, gate: Gate, tokens: Tokens) -> Callable[[], None]:
-    """Health needs no token and takes no place in the queue. Returns what marks it as draining."""
-    names = [wire.SERVICE.full_name]
-    checks = health.HealthServicer()
-    for name in names:
-        checks.set(name, health_pb2.HealthCheckResponse.SERVING)
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+class Health:
+    """Its checks need no token and take no place in the queue."""
 
+    def __init__(self) -> None:
+        self.serving = True
+        self._servicer = health.HealthServicer()
+        for name in _NAMES:
+            self._servicer.set(name, health_pb2.HealthCheckResponse.SERVING)
+
+    def add_to(self, server: grpc.Server) -> None:
+        health_pb2_grpc.add_HealthServicer_to_server(self._servicer, server)
+
+    def mark_draining(self) -> None:
+        self.serving = False
+        self._servicer.enter_graceful_shutdown()
+
+
+def add_standard_services(
+    server: grpc.Server, service: Service, gate: Gate, tokens: Tokens, checks: Health
+) -> None:
     class GuardedReflection(reflection.ReflectionServicer):  # type: ignore[misc]
         def ServerReflectionInfo(self, requests: Any, context: Any) -> Iterator[Any]:
             replies = super().ServerReflectionInfo(requests, context)
             return gate.through("ServerReflectionInfo", False, tokens, context, replies)
 
-    listed = GuardedReflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME])
+    checks.add_to(server)
+    server.add_generic_rpc_handlers(
+        [inference.inference_handler(service, gate, tokens, lambda: checks.serving)]
+    )
+    listed = GuardedReflection([*_NAMES, health.SERVICE_NAME, reflection.SERVICE_NAME])
     reflection_pb2_grpc.add_ServerReflectionServicer_to_server(listed, server)
-    return checks.enter_graceful_shutdown  # type: ignore[no-any-return]

@@ -34,12 +34,17 @@ class ArrayEncoding(Encoding):
     def fit(cls, values: Array, settings: Settings) -> "ArrayEncoding":
         check_width(values.shape[1])
         if settings.metric == "haversine" and values.shape[1] != 2:
-            raise InvalidInput(f"haversine needs two columns, latitude and longitude, not {values.shape[1]}")
+            raise InvalidInput(
+                f"haversine needs two columns, latitude and longitude, not {values.shape[1]}"
+            )
         if settings.scale == "none":
             return cls(settings.metric, settings.p, values.shape[1], [])
         check_finite(values, "the points")
         return cls(
-            settings.metric, values.shape[1], [fit_scale(c, settings.scale) for c in values.T]
+            settings.metric,
+            settings.p,
+            values.shape[1],
+            [fit_scale(c, settings.scale) for c in values.T],
         )
 
     @cached_property

@@ -19,20 +19,28 @@ _DAYS = [
     for order in ("%d/%m/%Y", "%m/%d/%Y", "%Y/%m/%d", "%d/%m/%y", "%m/%d/%y")
     if not (mark == "." and order.startswith("%m"))
 ]
-_FORMATS = [day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")]
+_FORMATS = [
+    day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+]
 
 
 def pick(table: Table, names: Sequence[str]) -> Table:
     """The named columns, under those names, whatever their letter case in the table."""
     found = {name: match_name(name, table) for name in names}
     if absent := [name for name, given in found.items() if given is None]:
-        raise InvalidInput(f"missing column {show_all(absent)}; the columns given are {show_all(table)}")
+        raise InvalidInput(
+            f"missing column {show_all(absent)}; the columns given are {show_all(table)}"
+        )
     if len(set(found.values())) < len(found):
-        raise InvalidInput(f"the columns {show_all(names)} must each be given, in their own letter case")
+        raise InvalidInput(
+            f"the columns {show_all(names)} must each be given, in their own letter case"
+        )
     return {name: table[given] for name, given in found.items() if given is not None}
 
 
-def _converted(column: Column, convert: Callable[[Any], Any], dtype: Any, refusal: Callable[[int], str]) -> Column:
+def _converted(
+    column: Column, convert: Callable[[Any], Any], dtype: Any, refusal: Callable[[int], str]
+) -> Column:
     """Converts each distinct cell once."""
     cells, codes = factorise(column)
     values = []
@@ -54,7 +62,9 @@ def as_numbers(column: Column, name: str, first_row: int) -> Column:
         column,
         float,
         np.float64,
-        lambda row: f"column {show(name)} must hold numbers, but row {first_row + row} has {show(column[row])}",
+        lambda row: (
+            f"column {show(name)} must hold numbers, but row {first_row + row} has {show(column[row])}"
+        ),
     )
 
 
@@ -74,8 +84,10 @@ def as_dates(column: Column, name: str, form: str, first_row: int) -> Column:
         column,
         lambda cell: _parse_date(cell, form),
         TIME,
-        lambda row: f"column {show(name)} must hold dates in the form {form}, but row "
-        f"{first_row + row} has {show(column[row])}",
+        lambda row: (
+            f"column {show(name)} must hold dates in the form {form}, but row "
+            f"{first_row + row} has {show(column[row])}"
+        ),
     )
 
 

@@ -31,7 +31,9 @@ def check_finite(
     row, *column = np.argwhere(~(np.abs(values) <= np.float64(MAX_MAGNITUDE)))[0]
     value = float(values[row, *column])
     found = "NaN" if value != value else "infinity" if np.isinf(value) else f"{value:g}"
-    place = f"row {first_row + row}" + "".join(f", column {show(names[at]) if names else at}" for at in column)
+    place = f"row {first_row + row}" + "".join(
+        f", column {show(names[at]) if names else at}" for at in column
+    )
     raise InvalidInput(
         f"{what} hold {found} at {locate(row) if locate else place}; "
         f"values must be finite and within ±{MAX_MAGNITUDE:g}"
@@ -41,7 +43,9 @@ def check_finite(
 def refuse_zero_vector(lengths: Array, first_row: int) -> None:
     if not lengths.all():
         row = first_row + int(lengths.argmin())
-        raise InvalidInput(f"row {row} is a zero vector, which has no direction for the cosine metric")
+        raise InvalidInput(
+            f"row {row} is a zero vector, which has no direction for the cosine metric"
+        )
 
 
 def measured(values: Array, metric: Metric, first_row: int) -> Points:

@@ -16,8 +16,13 @@ from knnd_server.features.scales import fit_scale
 NUMBER, DATE, CATEGORY, IGNORED = "number", "date", "category", "ignored"
 _ENOUGH_ROWS = 50  # to tell ids and free text from categories
 _MOSTLY = 0.7
-_ID_NAME = re.compile(r"(?i:(.*[ _.-])?(id|key|uuid)|idx|index|row|rowid|no\.?|#|unnamed: ?\d+|)|.*[a-z]I[dD]")
-_LATITUDE, _LONGITUDE = (re.compile(rf"(?i)(.*[ _.-])?({n})([ _.(-].*)?") for n in ("lat|latitude", "lon|lng|long|longitude"))
+_ID_NAME = re.compile(
+    r"(?i:(.*[ _.-])?(id|key|uuid)|idx|index|row|rowid|no\.?|#|unnamed:? ?\d+|)|.*[a-z]I[dD]"
+)
+_LATITUDE, _LONGITUDE = (
+    re.compile(rf"(?i)(.*[ _.-])?({n})([ _.(-].*)?")
+    for n in ("lat|latitude", "lon|lng|long|longitude")
+)
 _DAY = np.timedelta64(1, "D")
 _EPOCH = np.datetime64(0, "us")
 
@@ -52,7 +57,9 @@ class Plan:
 def _named(table: Table, settings: Settings, option: str) -> set[str]:
     found = {name: match_name(name, table) for name in getattr(settings, option)}
     if absent := [name for name, given in found.items() if given is None]:
-        raise InvalidInput(f"{option} names {show_all(absent)}, but the columns are {show_all(table)}")
+        raise InvalidInput(
+            f"{option} names {show_all(absent)}, but the columns are {show_all(table)}"
+        )
     return {given for given in found.values() if given is not None}
 
 
@@ -76,7 +83,9 @@ def _guess(name: str, column: Column, settings: Settings, mixed: bool) -> Plan:
     named = _ID_NAME.fullmatch(name.strip())
     if len(column) >= (3 if named else _ENOUGH_ROWS) and (named or mixed):
         counting = values[0] in (0, 1) and (np.diff(values) == 1).all()
-        if counting or (named and (values == values.round()).all() and len(np.unique(present)) == len(column)):
+        if counting or (
+            named and (values == values.round()).all() and len(np.unique(present)) == len(column)
+        ):
             return Plan(name, IGNORED, "id-like")
     return Plan(name, NUMBER)
 
@@ -84,20 +93,26 @@ def _guess(name: str, column: Column, settings: Settings, mixed: bool) -> Plan:
 def _places(table: Table, plans: list[Plan]) -> list[Plan]:
     """For haversine: latitude, then longitude, then the rest, left out."""
     used = [plan.name for plan in plans if plan.kind != IGNORED]
-    north, east = ([name for name in used if pattern.fullmatch(name)] for pattern in (_LATITUDE, _LONGITUDE))
+    north, east = (
+        [name for name in used if pattern.fullmatch(name)] for pattern in (_LATITUDE, _LONGITUDE)
+    )
     if len(north) == len(east) == 1:
         pair = north + east
     elif len(used) == 2:
         pair = used[::-1] if north == used[1:] or east == used[:1] else used
     else:
-        raise InvalidInput(f"haversine needs two columns, latitude and longitude, not {show_all(used)}")
+        raise InvalidInput(
+            f"haversine needs two columns, latitude and longitude, not {show_all(used)}"
+        )
     rest = [Plan(name, IGNORED, "not a coordinate") for name in table if name not in pair]
     return [Plan(pair[0], NUMBER, "latitude"), Plan(pair[1], NUMBER, "longitude"), *rest]
 
 
 def classify(table: Table, settings: Settings) -> list[Plan]:
     """Each column's kind: as the settings name it, or else as its values suggest."""
-    ignore, categorical, numeric = (_named(table, settings, o) for o in ("ignore", "categorical", "numeric"))
+    ignore, categorical, numeric = (
+        _named(table, settings, o) for o in ("ignore", "categorical", "numeric")
+    )
     mixed = any(kind_of(column) == "text" for name, column in table.items() if name not in ignore)
     plans = []
     for name, column in table.items():
@@ -118,14 +133,18 @@ def fitted(plan: Plan, column: Column, scale: str) -> Plan:
     gaps = missing(selected)
     if plan.kind == CATEGORY:
         categories = factorise(selected)[0]
-        note = f"{len(categories):,} categories" + f", and {gaps.sum():,} missing" * bool(gaps.any())
+        note = f"{len(categories):,} categories" + f", and {gaps.sum():,} missing" * bool(
+            gaps.any()
+        )
         return Plan(plan.name, CATEGORY, note, categories=categories)
     values = plan.numbers(selected)
     check_finite(np.where(gaps, 0, values), f"the values of column {show(plan.name)}")
     present = values[~gaps]
     fill = float((present / len(present)).sum()) if len(present) else 0.0
     # Fitted with its gaps filled, as they will be when distances are measured.
-    shift, spread = fit_scale(np.where(gaps, fill, values) if scale == "standard" else present, scale)
+    shift, spread = fit_scale(
+        np.where(gaps, fill, values) if scale == "standard" else present, scale
+    )
     notes = [
         plan.note,
         f"read as {plan.date_format}" * (plan.date_format not in ("", cells.ISO)),

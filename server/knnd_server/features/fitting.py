@@ -29,7 +29,9 @@ def _only_text(table: Table, plans: list[Plan], settings: Settings) -> str | Non
     found = used or [plan for plan in left if plan.note == "free text"] or left
     if len(found) != 1 or settings.categorical or settings.numeric or settings.metric == "hamming":
         return None
-    return found[0].name if kind_of(table[found[0].name]) == "text" and found[0].kind != DATE else None
+    return (
+        found[0].name if kind_of(table[found[0].name]) == "text" and found[0].kind != DATE else None
+    )
 
 
 def _fit_table(table: Table, named: dict[str, Any]) -> tuple[Encoding, Settings]:
@@ -41,7 +43,9 @@ def _fit_table(table: Table, named: dict[str, Any]) -> tuple[Encoding, Settings]
         return TextEncoding.fit(table[column], settings, column, others), settings
     if plans and all(plan.kind == IGNORED for plan in plans):
         reasons = "; ".join(f"{plan.name!r}: {plan.note}" for plan in plans[:8])
-        raise InvalidInput(f"no column is left to use ({reasons}); name some as numeric or categorical")
+        raise InvalidInput(
+            f"no column is left to use ({reasons}); name some as numeric or categorical"
+        )
     if settings.metric not in _UNSCALED:
         settings = Settings.of({"scale": "standard"} | named)
     return TableEncoding.fit(table, plans, settings), settings

@@ -30,6 +30,8 @@ class SparseEncoding(Encoding):
     @classmethod
     def fit(cls, matrix: Sparse, settings: Settings) -> "SparseEncoding":
         check_sparse_settings(settings, "a sparse matrix")
+        if matrix.width < 1:
+            raise InvalidInput(f"a sparse matrix needs at least 1 column, not {matrix.width}")
         return cls(settings.metric, settings.p, matrix.width)
 
     @property
@@ -43,7 +45,9 @@ class SparseEncoding(Encoding):
             width = features.shape[1] if len(features) else self.width
             features = Sparse(offsets, columns, features[rows, columns], width)
         if not isinstance(features, Sparse):
-            raise InvalidInput(f"this model takes a sparse matrix or an array, not {form_of(features)}")
+            raise InvalidInput(
+                f"this model takes a sparse matrix or an array, not {form_of(features)}"
+            )
         if features.width != self.width:
             raise InvalidInput(f"this model takes {self.width} columns, not {features.width}")
         return dataclasses.replace(features, values=features.values.astype(np.float64, copy=False))
@@ -52,7 +56,9 @@ class SparseEncoding(Encoding):
         check_finite(
             selected.values,
             "the points",
-            locate=lambda at: f"row {first_row + owners(selected)[at]}, column {selected.columns[at]}",
+            locate=lambda at: (
+                f"row {first_row + owners(selected)[at]}, column {selected.columns[at]}"
+            ),
         )
         points = SparsePoints.of(selected, Metric.named(self.metric, self.p))
         if self.metric == "cosine":

@@ -42,11 +42,17 @@ class TableEncoding(Encoding):
     @cached_property
     def used(self) -> list[Plan]:
         """In the order of the encoded columns."""
-        return sorted((p for p in self.plans if p.kind != IGNORED), key=lambda p: p.kind == CATEGORY)
+        return sorted(
+            (p for p in self.plans if p.kind != IGNORED), key=lambda p: p.kind == CATEGORY
+        )
 
     @cached_property
     def _codes(self) -> dict[str, dict[str, int]]:
-        return {p.name: dict(zip(p.categories, itertools.count(1))) for p in self.used if p.kind == CATEGORY}
+        return {
+            p.name: dict(zip(p.categories, itertools.count(1)))
+            for p in self.used
+            if p.kind == CATEGORY
+        }
 
     @cached_property
     def _metric(self) -> Metric:
@@ -59,7 +65,9 @@ class TableEncoding(Encoding):
 
     def weighted(self, metric: str, weights: Sequence[float]) -> "TableEncoding":
         """With another metric, and a weight for each of the `used` columns."""
-        by_name = {plan.name: float(weight) for plan, weight in zip(self.used, weights, strict=True)}
+        by_name = {
+            plan.name: float(weight) for plan, weight in zip(self.used, weights, strict=True)
+        }
         plans = [dataclasses.replace(p, weight=by_name.get(p.name, 1.0)) for p in self.plans]
         return dataclasses.replace(self, metric=metric, plans=plans)
 
@@ -67,7 +75,9 @@ class TableEncoding(Encoding):
         names = [plan.name for plan in self.plans if plan.kind != IGNORED]
         if not isinstance(features, dict):
             if count_rows(features):
-                raise InvalidInput(f"this model takes the named columns {show_all(names)}, not {form_of(features)}")
+                raise InvalidInput(
+                    f"this model takes the named columns {show_all(names)}, not {form_of(features)}"
+                )
             features = dict.fromkeys(names, np.empty(0))
         given = pick(features, names)
         return {p.name: p.select(given[p.name], first_row) for p in self.plans if p.kind != IGNORED}
@@ -76,11 +86,20 @@ class TableEncoding(Encoding):
         new = {
             name: words
             for name, known in self._codes.items()
-            if (words := [w for w in dict.fromkeys(selected[name].tolist()) if w is not None and w not in known])
+            if (
+                words := [
+                    w
+                    for w in dict.fromkeys(selected[name].tolist())
+                    if w is not None and w not in known
+                ]
+            )
         }
         if not new:
             return self
-        plans = [dataclasses.replace(p, categories=p.categories + new.get(p.name, [])) for p in self.plans]
+        plans = [
+            dataclasses.replace(p, categories=p.categories + new.get(p.name, []))
+            for p in self.plans
+        ]
         return dataclasses.replace(self, plans=plans)
 
     def encode(self, selected: Table, first_row: int) -> Points:
@@ -100,4 +119,6 @@ class TableEncoding(Encoding):
         return measured(columns.T, self._metric, first_row)
 
     def describe(self) -> tuple[ColumnInfo, ...]:
-        return tuple(ColumnInfo(p.name, p.kind, p.note, p.weight * (p.kind != IGNORED)) for p in self.plans)
+        return tuple(
+            ColumnInfo(p.name, p.kind, p.note, p.weight * (p.kind != IGNORED)) for p in self.plans
+        )

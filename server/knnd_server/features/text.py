@@ -48,10 +48,16 @@ class TextEncoding(Encoding):
 
     @classmethod
     def fit(
-        cls, texts: Column, settings: Settings, column: str = "", ignored: dict[str, str] | None = None
+        cls,
+        texts: Column,
+        settings: Settings,
+        column: str = "",
+        ignored: dict[str, str] | None = None,
     ) -> "TextEncoding":
         check_sparse_settings(settings, "text")
-        empty = cls(settings.metric, settings.p, settings.text, column, ignored or {}, [], [], len(texts))
+        empty = cls(
+            settings.metric, settings.p, settings.text, column, ignored or {}, [], [], len(texts)
+        )
         grown = empty.grown(texts)
         frequencies = np.bincount(grown._counts(texts).columns, minlength=len(grown.words))
         return dataclasses.replace(grown, frequencies=frequencies.tolist())
@@ -76,7 +82,9 @@ class TextEncoding(Encoding):
             texts = features.reshape(len(features))
         else:
             wanted = f"the column {show(self.column)}" if self.column else "one column of them"
-            raise InvalidInput(f"this model takes a list of strings or {wanted}, not {form_of(features)}")
+            raise InvalidInput(
+                f"this model takes a list of strings or {wanted}, not {form_of(features)}"
+            )
         return {self.column: as_words(texts)} if self.column else as_words(texts)
 
     def _texts(self, selected: Column | Table) -> list[str | None]:
@@ -109,5 +117,7 @@ class TextEncoding(Encoding):
     def describe(self) -> tuple[ColumnInfo, ...]:
         if not self.column:
             return ()
-        own = ColumnInfo(self.column, "text", f"{self.weighting} over {len(self.words):,} words", 1.0)
+        own = ColumnInfo(
+            self.column, "text", f"{self.weighting} over {len(self.words):,} words", 1.0
+        )
         return own, *(ColumnInfo(name, "ignored", why) for name, why in self.ignored.items())

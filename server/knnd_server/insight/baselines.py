@@ -40,7 +40,9 @@ def _learners(classifying: bool, sparse: bool, outputs: bool) -> dict[str, Any]:
     forest = {"n_jobs": POOL.size, "random_state": 0}
     if classifying:
         return {
-            "naive Bayes": naive_bayes.BernoulliNB(alpha=0.1) if sparse else naive_bayes.GaussianNB(),
+            "naive Bayes": naive_bayes.BernoulliNB(alpha=0.1)
+            if sparse
+            else naive_bayes.GaussianNB(),
             "logistic regression": scaled(linear_model.LogisticRegression(max_iter=300)),
             "decision tree": tree.DecisionTreeClassifier(random_state=0),
             "random forest": ensemble.RandomForestClassifier(**forest),
@@ -66,7 +68,10 @@ def compare(version: Version, given: Rows | None) -> tuple[tuple[Baseline, ...],
         raise InvalidInput("baselines need at least 5 rows")
     start = time.perf_counter()
     small = version.subset(trials.sample_of(live, _MOST_TRAINING))
-    trial, classifying = trials.held_out(small, given, settings.k), version.schema.task == CLASSIFICATION
+    trial, classifying = (
+        trials.held_out(small, given, settings.k),
+        version.schema.task == CLASSIFICATION,
+    )
 
     def scored(name: str, predicted: Array) -> Baseline:
         assert trial.truth is not None
@@ -80,8 +85,12 @@ def compare(version: Version, given: Rows | None) -> tuple[tuple[Baseline, ...],
     if classifying and len(small.classes.values) < 2:
         raise InvalidInput("baselines need at least two classes")
     train, test = _matrices(points, version.schema.encoding.encode(given.points, 0))
-    for name, learner in _learners(classifying, isinstance(points, SparsePoints), answers.ndim > 1).items():
+    for name, learner in _learners(
+        classifying, isinstance(points, SparsePoints), answers.ndim > 1
+    ).items():
         start = time.perf_counter()
         with warnings.catch_warnings(action="ignore"):  # of convergence; these are only yardsticks
             results.append(scored(name, learner.fit(train, answers).predict(test)))
-    return tuple(results), f"The baselines were all fitted on {len(points):,} rows and tested on {len(given):,}."
+    return tuple(
+        results
+    ), f"The baselines were all fitted on {len(points):,} rows and tested on {len(given):,}."

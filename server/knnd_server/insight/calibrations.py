@@ -34,7 +34,13 @@ class Calibrations:
         self._models = weakref.WeakKeyDictionary()
 
     def get(
-        self, model: Model, version: Version, k: int, weighting: str, tests: tuple[Test, ...], recall: float | None
+        self,
+        model: Model,
+        version: Version,
+        k: int,
+        weighting: str,
+        tests: tuple[Test, ...],
+        recall: float | None,
     ) -> Conformal:
         lock, entries = self._models.setdefault(model, (threading.Lock(), {}))
         key = k, weighting, tests, recall
@@ -47,11 +53,15 @@ class Calibrations:
             ):
                 if len(entries) >= _KEPT:
                     del entries[next(iter(entries))]
-                entry = entries[key] = _Entry(_measure(version, *key), _changes(version), version.held_out)
+                entry = entries[key] = _Entry(
+                    _measure(version, *key), _changes(version), version.held_out
+                )
             return entry.conformal
 
 
-def _measure(version: Version, k: int, weighting: str, tests: tuple[Test, ...], recall: float | None) -> Conformal:
+def _measure(
+    version: Version, k: int, weighting: str, tests: tuple[Test, ...], recall: float | None
+) -> Conformal:
     width = max(k, BREADTH)
     if version.held_out is None:
         rows = trials.sample_of(version.live_rows(tests), min(_ROWS, 10_000_000 // width))

@@ -18,32 +18,61 @@ _FLAT = ("euclidean", "manhattan", "chebyshev", "minkowski")
 
 
 class Density:
-    def __init__(self, version: Version, tests: tuple[Test, ...], method: str, bandwidth: float | None, k: int) -> None:
+    def __init__(
+        self,
+        version: Version,
+        tests: tuple[Test, ...],
+        method: str,
+        bandwidth: float | None,
+        k: int,
+    ) -> None:
         points = version.parts[0].segment.points
         if method not in (*_WINDOWS, "knn"):
-            raise InvalidInput(f"method must be one of {', '.join(_WINDOWS)}, knn, not {show(method)}")
-        if not isinstance(points, Points) or points.metric.heights or points.metric.name not in _FLAT:
-            raise InvalidInput(f"density needs dense columns of numbers, under one of {', '.join(_FLAT)}")
+            raise InvalidInput(
+                f"method must be one of {', '.join(_WINDOWS)}, knn, not {show(method)}"
+            )
+        if (
+            not isinstance(points, Points)
+            or points.metric.heights
+            or points.metric.name not in _FLAT
+        ):
+            raise InvalidInput(
+                f"density needs dense columns of numbers, under one of {', '.join(_FLAT)}"
+            )
+        if method != "knn" and any(part.segment.far for part in version.parts):
+            raise InvalidInput("a sharded model gives density only by the knn method")
         if bandwidth is not None and not 1e-300 < bandwidth < math.inf:
             raise InvalidInput(f"bandwidth must be above 0, not {bandwidth}")
         rows = version.live_rows(tests)
         if len(rows) == 0:
             raise EmptyModel("there is no point to estimate a density from")
-        self._version, self._tests, self._method, self._k, self._count = version, tests, method, k, len(rows)
+        self._version, self._tests, self._method, self._k, self._count = (
+            version,
+            tests,
+            method,
+            k,
+            len(rows),
+        )
         self._bandwidth = bandwidth or self._scotts_rule(rows, points.dimensions)
 
     def _scotts_rule(self, rows: Array, dimensions: int) -> float:
         """A box of this width has the same spread as a Gaussian of the plain rule's."""
         sample = self._version.points(rows[:: -(-len(rows) // 5000)]).coordinates()
         spread = math.sqrt(sample.var(axis=0).mean()) or 1.0
-        return float(spread * len(rows) ** (-1 / (dimensions + 4)) * (1 if self._method == "gaussian" else 12**0.5))
+        return float(
+            spread
+            * len(rows) ** (-1 / (dimensions + 4))
+            * (1 if self._method == "gaussian" else 12**0.5)
+        )
 
     def logs(self, queries: Points) -> Array:
         dimensions = queries.dimensions
         if self._method == "knn":
             distances = self._version.search(queries, self._k, self._tests).distances
             inverse = 1 / queries.metric.power
-            ball = dimensions * (math.log(2) + math.lgamma(1 + inverse)) - math.lgamma(1 + dimensions * inverse)
+            ball = dimensions * (math.log(2) + math.lgamma(1 + inverse)) - math.lgamma(
+                1 + dimensions * inverse
+            )
             with np.errstate(divide="ignore"):
                 volumes = ball + dimensions * np.log(distances[:, -1])
             return np.asarray(math.log(distances.shape[1] / self._count) - volumes)
@@ -52,7 +81,9 @@ class Density:
             parts = [
                 windows.log_sums(
                     part.segment.points.values,
-                    EVERY_ROW if (allowed := part.allowed(self._tests)) is None else frozen(allowed),
+                    EVERY_ROW
+                    if (allowed := part.allowed(self._tests)) is None
+                    else frozen(allowed),
                     queries[block].values,
                     _WINDOWS[self._method],
                     self._bandwidth,

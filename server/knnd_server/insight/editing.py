@@ -78,11 +78,17 @@ def condense(version: Version) -> tuple[Array, dict[str, object], Condensation]:
     small = rest.subset(kept)
     # The dropped rows choose k, so that the unseen ones stay unseen.
     dropped = np.setdiff1d(rest.live_rows(), kept)
-    choosing = trials.held_out(small, rest.read(trials.sample_of(dropped if len(dropped) else kept, 5000)), 15)
+    choosing = trials.held_out(
+        small, rest.read(trials.sample_of(dropped if len(dropped) else kept, 5000)), 15
+    )
     _, k, weighting = best_settings(choosing, list(range(1, 16)), list(WEIGHTINGS), smooth=False)
     before, after = (
         1 - float(trials.held_out(model, tested, n).losses([n], [name])[0, 0, 0])
         for model, n, name in ((rest, settings.k, settings.weights), (small, k, weighting))
     )
     rows = _condensed(version, seen[kept])
-    return rows, {"k": k, "weights": weighting}, Condensation(len(live), len(rows), before, after, len(unseen))
+    return (
+        rows,
+        {"k": k, "weights": weighting},
+        Condensation(len(live), len(rows), before, after, len(unseen)),
+    )

@@ -75,9 +75,13 @@ def evaluate(version: Version, given: Rows | None, max_k: int) -> Evaluation:
     if not 0 <= max_k <= _MOST_K:
         raise InvalidInput(f"max_k must be from 1 to {_MOST_K}, not {max_k}")
     own, asked = schema.settings.k, min(count, _LEFT_OUT) if given is None else len(given)
-    most = max_k or min(max(math.isqrt(count) * 5 // 4, _EVERY_K), _MOST_K, _MOST_CELLS // max(asked, 1))
+    most = max_k or min(
+        max(math.isqrt(count) * 5 // 4, _EVERY_K), _MOST_K, _MOST_CELLS // max(asked, 1)
+    )
     if given is None:
-        trial = trials.leave_one_out(version, trials.sample_of(version.live_rows(), asked), max(most, own))
+        trial = trials.leave_one_out(
+            version, trials.sample_of(version.live_rows(), asked), max(most, own)
+        )
     else:
         trial = trials.held_out(version, given, max(most, own))
     assert trial.truth is not None
@@ -92,13 +96,19 @@ def evaluate(version: Version, given: Rows | None, max_k: int) -> Evaluation:
         figures = _by_class(version, predicted, trial.truth)
         if given is not None and given.labels is not None and (trial.truth < 0).any():
             unseen = np.unique(given.labels[trial.truth < 0])
-            notes.append(f"{(trial.truth < 0).sum():,} rows have labels that the model has never seen; they count as errors.")
+            notes.append(
+                f"{(trial.truth < 0).sum():,} rows have labels that the model has never seen; they count as errors."
+            )
     else:
         figures = _by_size(predicted, trial.truth)
     if trial.duplicates:
         notes.append(
             f"{trial.duplicates:,} of the rows equal a stored point. "
-            + ("Groups of up to 3 equal points were left out together." if given is None else "If they are copies, the figures are optimistic.")
+            + (
+                "Groups of up to 3 equal points were left out together."
+                if given is None
+                else "If they are copies, the figures are optimistic."
+            )
         )
     if contrast is not None and contrast < _LOW_CONTRAST:
         notes.append(
@@ -106,7 +116,9 @@ def evaluate(version: Version, given: Rows | None, max_k: int) -> Evaluation:
             "the nearest. Fewer or better columns may help."
         )
     if schema.tuning and given is None:
-        notes.append("This model was tuned on these rows, so the figures are optimistic; see its tuning figures.")
+        notes.append(
+            "This model was tuned on these rows, so the figures are optimistic; see its tuning figures."
+        )
     return Evaluation(
         method="leave-one-out" if given is None else "given rows",
         rows=len(predicted),

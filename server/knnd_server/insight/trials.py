@@ -38,7 +38,11 @@ class Trial:
 
 
 def sample_of(rows: Array, most: int, seed: int = 0) -> Array:
-    return rows if len(rows) <= most else np.sort(np.random.default_rng(seed).choice(rows, most, replace=False))
+    return (
+        rows
+        if len(rows) <= most
+        else np.sort(np.random.default_rng(seed).choice(rows, most, replace=False))
+    )
 
 
 def leave_one_out(
@@ -62,7 +66,9 @@ def held_out(
     version: Version, rows: Rows, k: int, tests: tuple[Test, ...] = (), recall: float | None = 1.0
 ) -> Trial:
     """Checked rows that are not stored, with their k nearest."""
-    found = version.search(version.schema.encoding.encode(rows.points, 0).as_queries(), k, tests, recall)
+    found = version.search(
+        version.schema.encoding.encode(rows.points, 0).as_queries(), k, tests, recall
+    )
     if found.rows.size == 0:
         raise EmptyModel("there are no points to compare")
     truth = rows.targets

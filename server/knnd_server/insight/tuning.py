@@ -34,7 +34,9 @@ class _Result:
     weighting: str
 
 
-def best_settings(trial: trials.Trial, ks: list[int], weightings: list[str], smooth: bool = True) -> tuple[float, int, str]:
+def best_settings(
+    trial: trials.Trial, ks: list[int], weightings: list[str], smooth: bool = True
+) -> tuple[float, int, str]:
     """The lowest loss, and its k and weighting."""
     ks = sorted({min(k, trial.found.rows.shape[1]) for k in ks})
     losses = trial.losses(ks, weightings)[:, :, int(smooth)]
@@ -44,7 +46,11 @@ def best_settings(trial: trials.Trial, ks: list[int], weightings: list[str], smo
 
 def _binned(values: Array) -> Array:
     distinct, codes = np.unique(values, return_inverse=True)
-    return codes if len(distinct) <= 32 else np.quantile(values, np.linspace(0, 1, 17)[1:-1]).searchsorted(values)
+    return (
+        codes
+        if len(distinct) <= 32
+        else np.quantile(values, np.linspace(0, 1, 17)[1:-1]).searchsorted(values)
+    )
 
 
 def _information(columns: Array, answers: Array) -> Array:
@@ -90,10 +96,17 @@ class _Search:
 
     def _weighted(self, start: TableEncoding, metrics: list[str]) -> Encoding:
         version, rows = self._version, trials.sample_of(self._version.live_rows(), 20_000)
-        starts = np.ones(start.dimensions), _information(version.points(rows).values, version.answers(rows))  # type: ignore[arg-type]
-        tried = [(self.judge(start.weighted(m, w)), m, w) for m in metrics for w in starts if w.any()]
+        starts = (
+            np.ones(start.dimensions),
+            _information(version.points(rows).values, version.answers(rows)),
+        )  # type: ignore[arg-type]
+        tried = [
+            (self.judge(start.weighted(m, w)), m, w) for m in metrics for w in starts if w.any()
+        ]
         best, metric, weights = min(tried, key=lambda each: each[0].loss)
-        for column in list(range(start.dimensions)) * _PASSES * (1 < start.dimensions <= _MOST_SEARCHED):
+        for column in (
+            list(range(start.dimensions)) * _PASSES * (1 < start.dimensions <= _MOST_SEARCHED)
+        ):
             base = weights[column] or weights[weights > 0].min() / 2
             for factor in _FACTORS:
                 changed = np.where(np.arange(len(weights)) == column, base * factor, weights)
@@ -115,14 +128,29 @@ def tune(version: Version, named: Collection[str]) -> Version:
     rest = version.subset(trials.sample_of(np.setdiff1d(live, unseen), _POINTS))
     search = _Search(rest, named)
     best = search.judge(search.encoding(), _KS)
-    settings = dataclasses.replace(schema.settings, k=best.k, weights=best.weighting, metric=best.encoding.metric)
+    settings = dataclasses.replace(
+        schema.settings, k=best.k, weights=best.weighting, metric=best.encoding.metric
+    )
     tuned = dataclasses.replace(schema, settings=settings, encoding=best.encoding)
 
     def score(candidate: Version) -> float:
         own = candidate.schema.settings
-        error = trials.held_out(candidate, version.read(unseen), own.k).losses([own.k], [own.weights])[0, 0, 0]
+        error = trials.held_out(candidate, version.read(unseen), own.k).losses(
+            [own.k], [own.weights]
+        )[0, 0, 0]
         return float(1 - error if schema.task == CLASSIFICATION else error)
 
-    measure = "RMSE" if schema.task != CLASSIFICATION else "accuracy" if settings.class_weights == "none" else "balanced accuracy"
-    figures = {"measure": measure, "rows": len(unseen), "before": score(rest), "after": score(rest.encoded(tuned))}
+    measure = (
+        "RMSE"
+        if schema.task != CLASSIFICATION
+        else "accuracy"
+        if settings.class_weights == "none"
+        else "balanced accuracy"
+    )
+    figures = {
+        "measure": measure,
+        "rows": len(unseen),
+        "before": score(rest),
+        "after": score(rest.encoded(tuned)),
+    }
     return version.encoded(dataclasses.replace(tuned, tuning=figures), exact=False)

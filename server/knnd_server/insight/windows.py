@@ -25,7 +25,9 @@ def log_sums(points: Array, allowed: Array, queries: Array, window: int, bandwid
             if len(allowed) == 0 or allowed[row]:
                 for column in range(points.shape[1]):
                     value = np.float64(points[row, column])
-                    columns[column, size] = np.floor(value / bandwidth) if window == HISTOGRAM else value
+                    columns[column, size] = (
+                        np.floor(value / bandwidth) if window == HISTOGRAM else value
+                    )
                 size += 1
             row += 1
         for q in range(len(queries)):
@@ -37,7 +39,11 @@ def log_sums(points: Array, allowed: Array, queries: Array, window: int, bandwid
                     for at in range(size):
                         scores[at] += ((values[at] - own) * factor) ** 2
                 else:
-                    own, reach = (np.floor(own / bandwidth), 0.5) if window == HISTOGRAM else (own, bandwidth / 2)
+                    own, reach = (
+                        (np.floor(own / bandwidth), 0.5)
+                        if window == HISTOGRAM
+                        else (own, bandwidth / 2)
+                    )
                     for at in range(size):
                         scores[at] += 0.0 if abs(values[at] - own) < reach else np.inf
             low, total = least[q], totals[q]

@@ -1,19 +1,24 @@
 """The models of one data directory, by name. Each is read from disk on first use."""
 
 import contextlib
+import dataclasses
 import logging
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from knnd.errors import AlreadyExists, Damaged, Error, InvalidInput, NotFound, Unavailable, show
 from knnd.messages import ModelInfo
+from knnd_server.models.cluster import Cluster
 from knnd_server.models.model import Model
 from knnd_server.models.persistence import ModelFiles, fit_of
 from knnd_server.models.schema import settings_from_record
 from knnd_server.models.upkeep import Upkeep, due_merge
 from knnd_server.models.version import Version
-from knnd_server.store.directory import Directory
+from knnd_server.store.directory import Directory, new_folder
+from knnd_server.store.files import disk_errors
+from knnd_server.store.log import Commit
 from knnd_server.store.manifest import read_manifest
 
 _log = logging.getLogger(__name__)
@@ -29,8 +34,10 @@ def check_name(name: str) -> None:
 
 
 class Catalog:
-    def __init__(self, directory: Directory | None) -> None:
-        self.directory = directory
+    read_only = False
+
+    def __init__(self, directory: Directory | None, cluster: Cluster | None = None) -> None:
+        self.directory, self.cluster = directory, cluster
         self.upkeep = Upkeep(self.loaded)
         self._models: dict[str, Model] = {}
         self._damage: dict[str, str] = {}
@@ -72,7 +79,10 @@ class Catalog:
     def _files(self, name: str) -> ModelFiles:
         assert self.directory is not None
         path = self.directory.manifest_path(name)
-        return ModelFiles(path, read_manifest(path))
+        return ModelFiles(path, read_manifest(path), self.cluster)
+
+    def _commits(self, files: ModelFiles) -> list[Commit]:
+        return files.log.since(files.manifest.counters.revision)
 
     def get(self, name: str) -> Model:
         if (model := self._models.get(name)) and not model.retired:
@@ -89,8 +99,8 @@ class Catalog:
         try:
             files = self._files(name)
             with contextlib.closing(files.log):
-                version = files.load(files.log.since(files.manifest.counters.revision))
-                files.sweep()
+                version = files.load(self._commits(files))
+                files.sweep(version)
         except Damaged as damage:
             _log.error("model %s cannot be served: %s", name, damage)
             self._damage[name] = str(damage)
@@ -115,7 +125,7 @@ class Catalog:
                 raise Damaged(self._damage[name])
             files = self._files(name)
             with contextlib.closing(files.log):
-                commits = files.log.since(files.manifest.counters.revision)
+                commits = self._commits(files)
         except Damaged as damage:
             return ModelInfo(name, damage=str(damage))
         manifest = files.manifest
@@ -143,14 +153,23 @@ class Catalog:
         return None
 
     def publish(
-        self, name: str, folder: str, request_id: str, version: Version, replace: bool
+        self, name: str, request_id: str, replace: bool, fit: Callable[[Path | None], Version]
     ) -> Model:
-        """Stores a new fit, and only then swaps it in."""
-        files = None
+        """Makes a new fit in a folder of its own, stores it, and only then swaps it in."""
+        if earlier := self.earlier_fit(name, request_id, replace):
+            return earlier
+        files, folder = None, new_folder(name)
         if self.directory:
-            path = self.directory.manifest_path(name)
-            files = ModelFiles.create(path, name, folder, request_id, version)
+            files = ModelFiles.draft(
+                self.directory.manifest_path(name), name, folder, request_id, self.cluster
+            )
         try:
+            with disk_errors():
+                version = dataclasses.replace(fit(files and files.folder), fit=fit_of(folder))
+            for part in version.parts:
+                part.segment.build_index(version.schema.settings)
+            if files:
+                files.write_fit(version)
             with self._turn(name):
                 if self.exists(name) and not replace:
                     raise AlreadyExists

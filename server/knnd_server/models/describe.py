@@ -28,10 +28,10 @@ def summary(version: Version) -> dict[str, Any]:
 
 
 def describe(name: str, version: Version, monitor: RecallMonitor, brief: bool) -> ModelInfo:
-    schema, searcher = version.schema, _largest(version).searcher
+    schema = version.schema
     recall, samples = monitor.measured()
     if recall is None:
-        recall = searcher.expected_recall() if searcher else 1.0
+        recall = _largest(version).expected_recall()
     return ModelInfo(
         name=name,
         count=version.counters.count,

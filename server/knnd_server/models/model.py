@@ -16,12 +16,15 @@ from knnd.messages import ModelInfo
 from knnd.values import Rows
 from knnd_server.models.combiner import Combiner
 from knnd_server.models.describe import describe
-from knnd_server.models.recall import RecallMonitor
 from knnd_server.models.persistence import ModelFiles
+from knnd_server.models.recall import RecallMonitor
 from knnd_server.models.segment import TAIL_ROWS, Segment
+from knnd_server.models.segment_files import write_segment
+from knnd_server.models.shards import PIECE_BYTES, spread
 from knnd_server.models.version import Part, Version
 from knnd_server.models.writes import Write, apply
 from knnd_server.store.directory import MODELS
+from knnd_server.store.files import disk_errors
 
 
 class Retired(Unavailable):
@@ -85,7 +88,7 @@ class Model:
     def _with_one_tail(self, version: Version) -> Version:
         """Small writes gather in the last part, until it is large enough for an index."""
         *older, last = version.parts
-        if not older or older[-1].segment in self.merging:
+        if not older or older[-1].segment in self.merging or older[-1].segment.far:
             return version
         if max(len(older[-1].segment), len(last.segment)) >= TAIL_ROWS:
             return version
@@ -108,7 +111,7 @@ class Model:
             self._writing.wait_for(lambda: not self.merging)
 
     def merge(self, segments: Sequence[Segment] | None = None) -> None:
-        """Rewrites neighbouring segments, or all, as one indexed segment. Writes carry on meanwhile."""
+        """Rewrites neighbouring segments, or all, as one indexed segment or as even shards. Writes carry on meanwhile."""
         with self._writing:
             if segments is None:
                 self.await_merges()
@@ -118,8 +121,7 @@ class Model:
                 return  # another merge, or a write to the tail, came first
             self.merging.update(segments)
         try:
-            merged = Segment.join([part.compacted() for part in parts])
-            merged.build_index(self.version.schema.settings)
+            merged = self._rewritten(parts)
             with self._writing:
                 self.version = self._swapped(parts, merged)
         finally:
@@ -127,7 +129,38 @@ class Model:
                 self.merging.difference_update(segments)
                 self._writing.notify_all()
 
-    def _swapped(self, old: list[Part], merged: Segment) -> Version:
+    @property
+    def shards(self) -> int:
+        """How many shards it is spread over. 0 where its points are all held here."""
+        schema = self.version.schema
+        return schema.settings.shards if schema.sharded and self.files and self.files.cluster else 0
+
+    def _rewritten(self, parts: list[Part]) -> list[Segment]:
+        version = self.version
+        whole = parts[0].segment is version.parts[0].segment
+        if self.shards and (
+            whole
+            or any(p.segment.far for p in parts)
+            or sum(p.segment.size for p in parts) > PIECE_BYTES
+        ):
+            assert self.files is not None and self.files.cluster is not None
+            with self._checkpointing, disk_errors():
+                if self.retired:
+                    raise Retired
+                for part in parts:
+                    write_segment(self.files.folder, part.segment)
+            return spread(
+                self.files.cluster,
+                self.files.folder,
+                parts,
+                version.schema,
+                self.shards if whole else 1,
+            )
+        merged = Segment.join([part.compacted() for part in parts])
+        merged.build_index(version.schema.settings)
+        return [merged]
+
+    def _swapped(self, old: list[Part], merged: list[Segment]) -> Version:
         parts = list(self.version.parts)
         places = [
             at for at, part in enumerate(parts) if any(part.segment is o.segment for o in old)
@@ -135,9 +168,12 @@ class Model:
         if not places:  # an empty model's only part gives way to the first write
             return self.version
         span = slice(places[0], places[-1] + 1)
-        since = np.isin(merged.sequence, np.concatenate([part.deleted() for part in parts[span]]))
-        parts[span] = [Part(merged, ~since if since.any() else None)] * bool(len(merged))
-        return dataclasses.replace(self.version, parts=tuple(parts) or (Part(merged),))
+        deleted = np.concatenate([part.deleted() for part in parts[span]])
+        since = [
+            (segment, np.isin(segment.sequence, deleted)) for segment in merged if len(segment)
+        ]
+        parts[span] = [Part(segment, ~gone if gone.any() else None) for segment, gone in since]
+        return dataclasses.replace(self.version, parts=tuple(parts) or (Part(merged[0]),))
 
     def checkpoint(self) -> None:
         """Brings the manifest and index caches up to date, and removes what they no longer need."""
@@ -150,7 +186,8 @@ class Model:
             else:
                 self.files.checkpoint(version)
             with self._writing:
-                self.files.sweep()
+                if not (self.shards and self.merging):  # workers may be writing files
+                    self.files.sweep(self.version)
 
     @contextlib.contextmanager
     def snapshot(self) -> Iterator[dict[str, BinaryIO]]:

@@ -32,13 +32,25 @@ class RecallMonitor:
         latest = list(self._recalls)
         return (sum(latest) / len(latest) if latest else None), len(latest)
 
-    def offer(self, queries: AnyPoints, found: Found, exactly: Callable[[AnyPoints], Found]) -> None:
-        if time.monotonic() >= self._next_at and found.rows.size and self._checking.acquire(blocking=False):
-            chosen = np.random.default_rng().choice(len(queries), min(len(queries), _PER_CHECK), replace=False)
+    def offer(
+        self, queries: AnyPoints, found: Found, exactly: Callable[[AnyPoints], Found]
+    ) -> None:
+        if (
+            time.monotonic() >= self._next_at
+            and found.rows.size
+            and self._checking.acquire(blocking=False)
+        ):
+            chosen = np.random.default_rng().choice(
+                len(queries), min(len(queries), _PER_CHECK), replace=False
+            )
             sample = queries[chosen], found.distances[chosen], exactly
-            threading.Thread(target=self._check, args=sample, name="knnd-recall", daemon=True).start()
+            threading.Thread(
+                target=self._check, args=sample, name="knnd-recall", daemon=True
+            ).start()
 
-    def _check(self, queries: AnyPoints, distances: Array, exactly: Callable[[AnyPoints], Found]) -> None:
+    def _check(
+        self, queries: AnyPoints, distances: Array, exactly: Callable[[AnyPoints], Found]
+    ) -> None:
         work_in_background()
         start = time.monotonic()
         try:

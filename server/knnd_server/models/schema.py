@@ -35,7 +35,9 @@ def first_repeat(ids: Column) -> Any:
 
 
 def settings_from_record(record: dict[str, Any]) -> Settings:
-    return Settings(**{n: tuple(v) if isinstance(v, list) else v for n, v in record["settings"].items()})
+    return Settings(
+        **{n: tuple(v) if isinstance(v, list) else v for n, v in record["settings"].items()}
+    )
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Schema:
     vocabulary: Vocabulary
     tuning: dict[str, Any] | None = None
     """What tuning gained, on rows that it never saw."""
+    sharded: bool = False
+    """Whether its points belong on a cluster, where the server has one."""
 
     @classmethod
     def fit(cls, rows: Rows, options: dict[str, Any]) -> "Schema":
@@ -116,17 +120,18 @@ class Schema:
         tags = {name: stored_tag(name, column) for name, column in (rows.tags or {}).items()}
         return Rows(self.encoding.select(rows.points, 0), labels, targets, ids, tags or None)
 
-    def grown(self, rows: Rows) -> "Schema":
+    def grown(self, rows: Rows, with_points: bool = True) -> "Schema":
         """This schema, knowing the labels, tags, categories and words of some checked rows."""
         return Schema(
             self.settings,
-            self.encoding.grown(rows.points),
+            self.encoding.grown(rows.points) if with_points else self.encoding,
             self.task,
             self.outputs,
             self.id_kind or (kind_of(rows.ids) if rows.ids is not None and len(rows) else ""),
             grown_kinds(self.tag_kinds, rows.tags) if rows.tags else self.tag_kinds,
             self.vocabulary if rows.labels is None else self.vocabulary.grown(rows.labels),
             self.tuning,
+            self.sharded,
         )
 
     def to_record(self) -> dict[str, Any]:

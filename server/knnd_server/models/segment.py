@@ -3,10 +3,10 @@
 import dataclasses
 import secrets
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from knnd.settings import Settings
 from knnd.values import Array, Column, Rows, size_in_bytes
 from knnd_server.models.schema import Schema
 from knnd_server.models.tags import TagIndex, Test
+from knnd_server.search.engine import Found, search
 from knnd_server.search.indexes.base import State
 from knnd_server.search.searcher import Searcher
 from knnd_server.search.sparse_points import AnyPoints
@@ -21,6 +22,7 @@ from knnd_server.search.sparse_points import AnyPoints
 TAIL_ROWS = 256
 """A segment of fewer rows has no index: refining them all is as quick."""
 _FILTERS_KEPT = 16
+_WORTH_AN_INDEX = 32  # queries; fewer do not wait for an index that is still being built
 
 
 @dataclass(eq=False)
@@ -32,7 +34,11 @@ class Segment:
     points: AnyPoints
     label_numbers: Array | None
     name: str = field(default_factory=lambda: secrets.token_hex(8))
+    file: str = ""
     searcher: Searcher | None = None
+    index_cached: bool = False
+    far: ClassVar[bool] = False
+    """Whether its points are on a cluster."""
 
     def __post_init__(self) -> None:
         self._building = threading.Lock()
@@ -64,7 +70,9 @@ class Segment:
 
     @property
     def _beside_points(self) -> Rows:
-        return dataclasses.replace(self.rows, points=self.sequence) if self._unencoded else self.rows
+        return (
+            dataclasses.replace(self.rows, points=self.sequence) if self._unencoded else self.rows
+        )
 
     def __getitem__(self, chosen: Array) -> "Segment":
         points = self.points[chosen]
@@ -101,6 +109,24 @@ class Segment:
         with self._building:
             if self.awaits_index:
                 self.searcher = Searcher(self.points, settings, saved)
+
+    def expected_recall(self) -> float | None:
+        return self.searcher.expected_recall() if self.searcher else 1.0
+
+    def searching(
+        self,
+        settings: Settings,
+        queries: AnyPoints,
+        k: int,
+        allowed: Array | None,
+        recall: float | None,
+    ) -> Callable[[], Found]:
+        """Begins a search, and returns what finishes it. Segments elsewhere work in between."""
+        if self.searcher is None and len(queries) >= _WORTH_AN_INDEX:
+            self.build_index(settings)
+        if (searcher := self.searcher) is None:
+            return lambda: search(self.points, None, queries, k, allowed)
+        return lambda: searcher.search(queries, k, allowed, recall)
 
     @cached_property
     def _by_id(self) -> tuple[Column, Array]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from knnd_server.models.model import Model
 from knnd_server.models.segment import TAIL_ROWS, Segment
+from knnd_server.models.version import Part
 from knnd_server.search.threads import work_in_background
 
 _log = logging.getLogger(__name__)
@@ -30,18 +31,27 @@ class _History:
     resume_at: float = 0.0
 
 
+def _worn(part: Part) -> bool:
+    return part.count < (1 - _MOST_DELETED) * len(part.segment)
+
+
 def due_merge(model: Model) -> list[Segment]:
     """The youngest parts that should become one now, so that queries visit few and small ones."""
     parts = list(model.version.parts)
     busy = [at for at, part in enumerate(parts) if part.segment in model.merging]
-    parts = parts[busy[-1] + 1 :] if busy else parts
+    shards, younger = parts[: model.shards], parts[model.shards :]
+    if shards and not busy:
+        outgrown = sum(part.count for part in younger) > max(shards[0].count / 2, TAIL_ROWS)
+        if outgrown or any(map(_worn, shards)):
+            return [part.segment for part in parts]
+    parts = parts[max(busy[-1] + 1 if busy else 0, len(shards)) :]
     if parts and len(parts[-1].segment) < TAIL_ROWS:
         parts.pop()
     later = sum(part.count for part in parts)
     for at, part in enumerate(parts):
         later -= part.count
         outgrown = at + 1 < len(parts) and part.count <= _RATIO * later
-        if outgrown or part.count < (1 - _MOST_DELETED) * len(part.segment):
+        if outgrown or _worn(part):
             return [each.segment for each in parts[at:]]
     return next(([part.segment] for part in parts if part.segment.awaits_index), [])
 
@@ -93,8 +103,14 @@ class Upkeep:
     def _tend(self, model: Model, history: _History, now: float) -> bool:
         """Does what is due. Returns whether more will fall due without any further write."""
         parts, files = model.version.parts, model.files
-        untidy = len(parts) > 1 or parts[0].alive is not None
-        rest = _DUTY * max(history.merge_seconds, model.version.size / 1e8)
+        untidy = (
+            len(parts) > (model.shards or 1)
+            or any(p.alive is not None for p in parts)
+            or (model.shards and not parts[-1].segment.far)
+        )
+        rest = _DUTY * max(
+            history.merge_seconds, model.version.size / 1e8, model.version.counters.count / 1e5
+        )
         quiet = now - model.written_at > max(_QUIET, rest)
         if not untidy:
             history.tidy_at = now
@@ -108,4 +124,4 @@ class Upkeep:
         aged = now - model.checkpointed_at > _CHECKPOINT_AGE
         if (unsaved and (aged or model.logged_bytes > _LOG_BYTES)) or (segments and not unsaved):
             model.checkpoint()
-        return untidy or unsaved or bool(segments)
+        return bool(untidy) or unsaved or bool(segments)

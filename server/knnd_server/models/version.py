@@ -14,11 +14,10 @@ from knnd_server.models.schema import CLASSIFICATION, REGRESSION, Schema
 from knnd_server.models.segment import Segment
 from knnd_server.models.tags import Test
 from knnd_server.predict.votes import Neighborhoods
-from knnd_server.search.engine import Found, search
+from knnd_server.search.engine import Found
 from knnd_server.search.sparse_points import AnyPoints
 from knnd_server.store.manifest import Counters
 
-_WORTH_AN_INDEX = 32  # queries; fewer do not wait for an index that is still being built
 _MEANING = ("k", "weights", "metric", "p", "class_weights", "device")  # settings, less the index's
 
 
@@ -89,18 +88,16 @@ class Version:
     def size(self) -> int:
         return sum(part.segment.size for part in self.parts)
 
-    def search(self, queries: AnyPoints, k: int, tests: tuple[Test, ...] = (), recall: float | None = 1.0) -> Found:
+    def search(
+        self, queries: AnyPoints, k: int, tests: tuple[Test, ...] = (), recall: float | None = 1.0
+    ) -> Found:
         """With a recall of None, at the model's own setting."""
-        found = []
-        for part in self.parts:
-            segment = part.segment
-            if segment.searcher is None and len(queries) >= _WORTH_AN_INDEX:
-                segment.build_index(self.schema.settings)
-            if segment.searcher is None:
-                found.append(search(segment.points, None, queries, k, part.allowed(tests)))
-            else:
-                found.append(segment.searcher.search(queries, k, part.allowed(tests), recall))
-        return Found.merge(found, self.starts, k)
+        settings = self.schema.settings
+        begun = [
+            part.segment.searching(settings, queries, k, part.allowed(tests), recall)
+            for part in self.parts
+        ]
+        return Found.merge([finish() for finish in begun], self.starts, k)
 
     def gather(self, rows: Array, field: Callable[[Segment], Array | None]) -> Array:
         """A per-row field of the segments, for row numbers of any shape."""
@@ -119,14 +116,20 @@ class Version:
         """The rows' positions in `classes`, or their targets."""
         if self.schema.task == CLASSIFICATION:
             return self.classes.ranks[self.gather(rows, lambda segment: segment.label_numbers)]  # type: ignore[no-any-return]
-        return self.gather(rows, lambda s: s.rows.targets) if self.schema.task == REGRESSION else None
+        return (
+            self.gather(rows, lambda s: s.rows.targets) if self.schema.task == REGRESSION else None
+        )
 
     @cached_property
     def _class_weights(self) -> Array | None:
         if self.schema.task != CLASSIFICATION:
             return None
         sizes = self.classes.sizes
-        return sizes.sum() / (len(sizes) * sizes) if self.schema.settings.class_weights == "balanced" else np.ones(len(sizes))
+        return (
+            sizes.sum() / (len(sizes) * sizes)
+            if self.schema.settings.class_weights == "balanced"
+            else np.ones(len(sizes))
+        )
 
     def neighborhoods(self, found: Found) -> Neighborhoods:
         answers = self.answers(found.rows)
@@ -169,11 +172,13 @@ class Version:
         """Versions made for a study search exactly, so they need no approximate index."""
         settings = schema.settings
         plain = Settings(**{name: getattr(settings, name) for name in _MEANING})
-        return dataclasses.replace(schema, settings=plain)
+        return dataclasses.replace(schema, settings=plain, sharded=False)
 
     def subset(self, rows: Array, schema: Schema | None = None) -> "Version":
         """A new version of some ascending rows, with the same encoding."""
-        return Version.of(self.fit, schema or self._exact(self.schema), self._segment_of(rows), self.counters)
+        return Version.of(
+            self.fit, schema or self._exact(self.schema), self._segment_of(rows), self.counters
+        )
 
     def encoded(self, schema: Schema, exact: bool = True) -> "Version":
         """A version of one whole segment, under another encoding."""

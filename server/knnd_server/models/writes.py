@@ -34,6 +34,18 @@ class Change:
     """Sequence numbers."""
 
 
+def admit(
+    rows: Rows, schema: Schema, counters: Counters, first_row: int = 0
+) -> tuple[Segment, Schema, Counters]:
+    """Checked rows as a segment, with what they add to the schema and use up of the counters."""
+    try:
+        return _admit(rows, schema, counters)
+    except InvalidInput as refusal:
+        if first_row:
+            raise InvalidInput(f"counting from row {first_row}, {refusal}") from None
+        raise
+
+
 def _admit(rows: Rows, schema: Schema, counters: Counters) -> tuple[Segment, Schema, Counters]:
     rows, count, next_id = schema.check(rows), len(rows), counters.next_id
     if counters.count + count > MAX_POINTS:
@@ -51,7 +63,7 @@ def _admit(rows: Rows, schema: Schema, counters: Counters) -> tuple[Segment, Sch
 
 
 def first_version(fit: str, schema: Schema, rows: Rows) -> Version:
-    segment, schema, counters = _admit(rows, schema, Counters())
+    segment, schema, counters = admit(rows, schema, Counters())
     return Version.of(fit, schema, segment, counters)
 
 
@@ -81,7 +93,7 @@ def apply(version: Version, writes: list[Write]) -> Change:
         if write.rows is not None:
             try:
                 first_id = counters.next_id if write.rows.ids is None else None
-                segment, schema, counters = _admit(write.rows, schema, counters)
+                segment, schema, counters = admit(write.rows, schema, counters)
             except InvalidInput as refusal:
                 write.refusal = refusal
             else:

@@ -51,7 +51,9 @@ class Conformal:
     def p_values(self, distances: Array) -> Array:
         """The share of calibration rows, with the query itself, that are at least as strange."""
         count = len(self._strange)
-        return np.asarray((count + 1 - self._strange.searchsorted(_strangeness(distances))) / (count + 1))
+        return np.asarray(
+            (count + 1 - self._strange.searchsorted(_strangeness(distances))) / (count + 1)
+        )
 
     @cached_property
     def _doubts(self) -> Array:

@@ -70,12 +70,18 @@ class Neighborhoods:
     def share_of(self, classes: Array, weighting: str) -> Array:
         """One given class's share for each query."""
         weights = self._weights(weighting)
-        return np.asarray((weights * (self.answers == classes[:, None])).sum(axis=1) / weights.sum(axis=1))
+        return np.asarray(
+            (weights * (self.answers == classes[:, None])).sum(axis=1) / weights.sum(axis=1)
+        )
 
     def spread(self, centres: Array, weighting: str) -> Array:
         """The root mean square distance of the targets from a centre for each query."""
         weights = self._weights(weighting)
-        return np.asarray(np.sqrt((weights * (self.answers - centres[:, None]) ** 2).sum(axis=1) / weights.sum(axis=1)))
+        return np.asarray(
+            np.sqrt(
+                (weights * (self.answers - centres[:, None]) ** 2).sum(axis=1) / weights.sum(axis=1)
+            )
+        )
 
     def losses(self, truth: Array, weighting: str) -> tuple[float, float]:
         """The error rate and the Brier score, or else the RMSE and the mean squared error.
@@ -88,6 +94,12 @@ class Neighborhoods:
         weights = self._weights(weighting)
         winners, squares = _tally(self.answers, weights, len(self.class_weights))
         totals = weights.sum(axis=1)
-        brier = 1 - 2 * (weights * (self.answers == truth[:, None])).sum(axis=1) / totals + squares / totals**2
+        brier = (
+            1
+            - 2 * (weights * (self.answers == truth[:, None])).sum(axis=1) / totals
+            + squares / totals**2
+        )
         counted = np.append(self.class_weights, 1)[truth]
-        return float(np.average(winners != truth, weights=counted)), float(np.average(brier, weights=counted))
+        return float(np.average(winners != truth, weights=counted)), float(
+            np.average(brier, weights=counted)
+        )

@@ -14,7 +14,6 @@ from knnd_server.search.engine import Found, search
 from knnd_server.search.indexes.base import Effort, Index, Rough
 from knnd_server.search.points import Points
 
-_QUERIES = 800
 _STANDARD_ERRORS = 2.5
 _TWINS = 8
 _ANCHORS = (1, 3, 10, 30, 100)
@@ -32,7 +31,7 @@ def hold_out(points: Points, exact: Index) -> tuple[Array, Array]:
     A few copies of a query are hidden with it, or it would find them at once. Many copies are how
     this data is, and real queries will find them too.
     """
-    asked = np.random.default_rng(2).choice(len(points), min(_QUERIES, len(points) // 8), replace=False)
+    asked = points.reserved
     found = search(points, exact, points[asked].as_queries(), _TWINS + 1, None)
     copies = (found.distances == 0) & (found.distances[:, -1:] > 0)
     return asked, np.union1d(asked, found.rows[copies])
@@ -57,7 +56,9 @@ class Choice:
 class Calibration:
     """The curve of recall and time against effort. Its points are measured as they are needed."""
 
-    def __init__(self, points: Points, exact: Index, rough: Rough, k: int, saved: str | None) -> None:
+    def __init__(
+        self, points: Points, exact: Index, rough: Rough, k: int, saved: str | None
+    ) -> None:
         self._points, self._exact, self._rough = points, exact, rough
         self._anchors = sorted({*_ANCHORS, k})
         self._trials = {tuple(key): Trial(*trial) for key, trial in json.loads(saved or "[]")}
@@ -75,7 +76,9 @@ class Calibration:
         for k in self._anchors:
             self._trial(k, None)
             for ladder in self._rough.ladders(k):
-                next((effort for effort in ladder if self._trial(k, effort).assured >= _ENOUGH), None)
+                next(
+                    (effort for effort in ladder if self._trial(k, effort).assured >= _ENOUGH), None
+                )
         self._sealed = True
 
     def choose(self, k: int, recall: float, must_gain: bool) -> Choice | None:
@@ -92,7 +95,11 @@ class Calibration:
     def _cheapest(self, k: int, recall: float, must_gain: bool) -> Choice | None:
         best, seconds = None, 0.9 * self._trial(k, None).seconds if must_gain else math.inf
         for whole in self._rough.ladders(k):
-            ladder = [effort for effort in whole if (k, *effort) in self._trials] if self._sealed else whole
+            ladder = (
+                [effort for effort in whole if (k, *effort) in self._trials]
+                if self._sealed
+                else whole
+            )
 
             def settled(effort: Effort, limit: float = seconds) -> bool:
                 trial = self._trial(k, effort)

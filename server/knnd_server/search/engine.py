@@ -104,10 +104,16 @@ class _Search:
         )
         return Found.stack(blocks)
 
-    def _attempt(self, index: Index | None, queries: AnyPoints, width: int, widened: int) -> tuple[Found, Array]:
+    def _attempt(
+        self, index: Index | None, queries: AnyPoints, width: int, widened: int
+    ) -> tuple[Found, Array]:
         if index is None:
-            rows = np.flatnonzero(self.allowed) if len(self.allowed) else np.arange(len(self.points))
-            return self._refine(queries, Candidates(rows.astype(np.int32)[None], np.array([np.inf])))
+            rows = (
+                np.flatnonzero(self.allowed) if len(self.allowed) else np.arange(len(self.points))
+            )
+            return self._refine(
+                queries, Candidates(rows.astype(np.int32)[None], np.array([np.inf]))
+            )
         # An index can take two categories for one, and so think k rows nearer than they are.
         k = self.k * widened if self.points.metric.heights else self.k
         candidates = index.candidates(queries.plain(), k, width, self.allowed)
@@ -118,7 +124,9 @@ class _Search:
             found, unsettled = self._refine(queries[block], candidates[block])
             return found, unsettled + block.start
 
-        found, unsettled = zip(*POOL.map_blocks(refine_block, len(queries), len(queries), 256), strict=True)
+        found, unsettled = zip(
+            *POOL.map_blocks(refine_block, len(queries), len(queries), 256), strict=True
+        )
         return Found.stack(found), np.concatenate(unsettled)
 
     def _refine(self, queries: AnyPoints, candidates: Candidates) -> tuple[Found, Array]:
@@ -127,7 +135,13 @@ class _Search:
             self.points.operand,
             queries.operand,
             (len(queries), queries.scratch, self.k),
-            (candidates.rows, candidates.bounds, candidates.floors, candidates.unit, candidates.order),
+            (
+                candidates.rows,
+                candidates.bounds,
+                candidates.floors,
+                candidates.unit,
+                candidates.order,
+            ),
             self.allowed,
         )
         return Found(rows, distances), unsettled

@@ -64,5 +64,7 @@ class Metric:
         out = np.zeros((len(values), self.plain_width(values.shape[1])))
         out[:, :numbers] = values[:, :numbers]
         starts = numbers + np.cumsum(self.slots) - self.slots
-        out[np.arange(len(values))[:, None], starts + values[:, numbers:].astype(int) % self.slots] = self.heights
+        out[
+            np.arange(len(values))[:, None], starts + values[:, numbers:].astype(int) % self.slots
+        ] = self.heights
         return out, Metric(self.name, self.power)

@@ -12,6 +12,7 @@ from knnd_server.search.kernels import distances, placing
 from knnd_server.search.metrics import Metric
 
 NO_LENGTHS = np.empty(0)
+_RESERVED = 1000
 BLOCK_VALUES = 1 << 20
 """How many values a pass over all the points handles at once, to keep its memory small."""
 
@@ -103,10 +104,19 @@ class Points:
             return np.asarray(self.values / self.lengths[:, None])
         return self.values.astype(np.float64, copy=False)
 
+    @cached_property
+    def reserved(self) -> Array:
+        """Rows that no index is trained on, so that they can stand for new queries in calibration."""
+        return np.random.default_rng(2).choice(
+            len(self), min(_RESERVED, len(self) // 8), replace=False
+        )
+
     def sample(self, count: int, seed: int = 0) -> "Points":
-        if count >= len(self):
-            return self
-        return self[np.sort(np.random.default_rng(seed).choice(len(self), count, replace=False))]
+        """At most this many rows to train on."""
+        drawn = np.random.default_rng(seed).choice(
+            len(self), min(count + len(self.reserved), len(self)), replace=False
+        )
+        return self[np.sort(drawn[~np.isin(drawn, self.reserved)][:count])]
 
     @cached_property
     def frame(self) -> "Frame":

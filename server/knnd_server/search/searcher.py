@@ -10,12 +10,18 @@ from knnd_server.search.engine import Found, search
 from knnd_server.search.indexes.base import Rough, State
 from knnd_server.search.sparse_points import AnyPoints
 
-_LEAST_CALIBRATED = 2048  # points; fewer cannot spare enough queries, and are quick to search exactly
-_LEAST_SHARE = 0.7  # recall was calibrated with all rows allowed, and does not hold under heavy filters
+_LEAST_CALIBRATED = (
+    2048  # points; fewer cannot spare enough queries, and are quick to search exactly
+)
+_LEAST_SHARE = (
+    0.7  # recall was calibrated with all rows allowed, and does not hold under heavy filters
+)
 
 
 def _part(state: State | None, prefix: str) -> State | None:
-    return {n.removeprefix(prefix): a for n, a in (state or {}).items() if n.startswith(prefix)} or None
+    return {
+        n.removeprefix(prefix): a for n, a in (state or {}).items() if n.startswith(prefix)
+    } or None
 
 
 class Searcher:
@@ -61,15 +67,29 @@ class Searcher:
         choice = self._calibration.choose(k, recall, self._settings.index == "auto")
         return choice.recall if choice else 1.0
 
-    def search(self, queries: AnyPoints, k: int, allowed: Array | None, recall: float | None) -> Found:
+    def search(
+        self, queries: AnyPoints, k: int, allowed: Array | None, recall: float | None
+    ) -> Found:
         """With no recall, at the model's own setting."""
         settings, rough = self._settings, self._rough
         target = recall or settings.recall
-        if rough and target < 1 and (allowed is None or np.count_nonzero(allowed) >= _LEAST_SHARE * len(allowed)):
+        if (
+            rough
+            and target < 1
+            and (allowed is None or np.count_nonzero(allowed) >= _LEAST_SHARE * len(allowed))
+        ):
             effort, wanted = None if recall else rough.pinned(k, settings), k
-            if effort is None and (choice := self._calibration.choose(k, target, settings.index == "auto")):
+            if effort is None and (
+                choice := self._calibration.choose(k, target, settings.index == "auto")
+            ):
                 effort, wanted = choice.effort, choice.k
             if effort is not None:
-                found = search(self._points, self._exact, queries, wanted, allowed, rough.at(effort, wanted))
-                return found if wanted == k else Found(found.rows[:, :k].copy(), found.distances[:, :k].copy())
+                found = search(
+                    self._points, self._exact, queries, wanted, allowed, rough.at(effort, wanted)
+                )
+                return (
+                    found
+                    if wanted == k
+                    else Found(found.rows[:, :k].copy(), found.distances[:, :k].copy())
+                )
         return search(self._points, self._exact, queries, k, allowed)

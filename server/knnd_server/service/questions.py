@@ -55,7 +55,9 @@ class Search:
         queries = batches[0].join(batches)
         found = self.version.search(queries, self.k, self.tests, self.recall)
         if (self.recall or self.version.schema.settings.recall) < 1:
-            self.monitor.offer(queries, found, lambda some: self.version.search(some, self.k, self.tests))
+            self.monitor.offer(
+                queries, found, lambda some: self.version.search(some, self.k, self.tests)
+            )
         if len(batches) == 1:
             return [found]
         ends = itertools.accumulate(map(len, batches), initial=0)
@@ -69,8 +71,12 @@ def _checked_outputs(request: QueryRequest, task: str) -> set[int]:
             raise InvalidInput(f"there is no output number {output}")
         if task not in _NEEDS[output][0]:
             raise InvalidInput(f"a {task} model gives no {Output(output).name.lower()}")
-    if Output.WITHIN in outputs and not (len(outputs) == 1 and request.radius is not None and request.radius >= 0):
-        raise InvalidInput("a radius search needs a radius of at least 0, and gives no other output")
+    if Output.WITHIN in outputs and not (
+        len(outputs) == 1 and request.radius is not None and request.radius >= 0
+    ):
+        raise InvalidInput(
+            "a radius search needs a radius of at least 0, and gives no other output"
+        )
     if request.coverage is not None and not 0 < request.coverage < 1:
         raise InvalidInput(f"coverage must be above 0 and below 1, not {request.coverage}")
     return outputs
@@ -91,13 +97,20 @@ class Question:
         given = checked({"k": request.k, "weights": request.weights, "recall": request.recall})
         tests = checked_tests(request.where, schema.tag_kinds) if request.where else ()
         outputs = self._outputs = _checked_outputs(request, schema.task)
-        self._k, self._weighting = given.get("k", schema.settings.k), given.get("weights", schema.settings.weights)
+        self._k, self._weighting = (
+            given.get("k", schema.settings.k),
+            given.get("weights", schema.settings.weights),
+        )
         width = max(self._k, *(_NEEDS[output][1] for output in outputs))
         self._search = Search(version, width, tests, request.recall, model.recall)
         if outputs & _CALIBRATED:
-            self._conformal = calibrations.get(model, version, self._k, self._weighting, tests, request.recall)
+            self._conformal = calibrations.get(
+                model, version, self._k, self._weighting, tests, request.recall
+            )
         if Output.DENSITY in outputs:
-            self._density = Density(version, tests, request.method or "gaussian", request.bandwidth, self._k)
+            self._density = Density(
+                version, tests, request.method or "gaussian", request.bandwidth, self._k
+            )
         self._classes_key = request.classes_key
         self._answered = 0
 
@@ -106,7 +119,10 @@ class Question:
         version = self._version
         per_neighbor = 24 + 8 * math.prod(version.schema.outputs)
         by_class = Output.PROBABILITIES in self._outputs or Output.SET in self._outputs
-        return per_neighbor * max(min(self._search.k, version.counters.count), 1) + 8 * len(version.label_counts) * by_class
+        return (
+            per_neighbor * max(min(self._search.k, version.counters.count), 1)
+            + 8 * len(version.label_counts) * by_class
+        )
 
     def answers(self, features: Features | None) -> Iterator[QueryResponse]:
         """Answers for the next rows, a bounded piece at a time."""
@@ -117,9 +133,13 @@ class Question:
         step = max(min(_PIECE_BYTES // (self.row_bytes() + scratch), _PIECE_ROWS), 1)
         for first in range(0, max(count, 1), step):
             piece = features if count <= step else take(features, slice(first, first + step))
-            queries = encoding.encode(encoding.select(piece, self._answered), self._answered).as_queries()
+            queries = encoding.encode(
+                encoding.select(piece, self._answered), self._answered
+            ).as_queries()
             self._answered += len(queries)
-            fields = self._within(queries) if Output.WITHIN in self._outputs else self._fields(queries)
+            fields = (
+                self._within(queries) if Output.WITHIN in self._outputs else self._fields(queries)
+            )
             if version.schema.task == CLASSIFICATION:
                 fields["classes_key"] = key = version.classes.key
                 if key != self._classes_key:
@@ -128,7 +148,10 @@ class Question:
 
     def _neighbors(self, found: Found) -> Neighbors:
         version = self._version
-        ids, answers = version.gather(found.rows, lambda segment: segment.rows.ids), version.answers(found.rows)
+        ids, answers = (
+            version.gather(found.rows, lambda segment: segment.rows.ids),
+            version.answers(found.rows),
+        )
         if version.schema.task == CLASSIFICATION:
             return Neighbors(ids, found.distances, labels=version.classes.values[answers])
         return Neighbors(ids, found.distances, targets=answers)
@@ -147,12 +170,16 @@ class Question:
         if outputs.isdisjoint(_VOTED):
             return fields
         if len(found.rows) and not found.rows.size:
-            cause = "no point passes the filter" if self._search.tests else "the model has no points"
+            cause = (
+                "no point passes the filter" if self._search.tests else "the model has no points"
+            )
             raise EmptyModel(f"there is nothing to predict from: {cause}")
         near, coverage = version.neighborhoods(found), self._request.coverage or 0.9
         if Output.PREDICTION in outputs:
             predicted = near.nearest(self._k).predict(self._weighting)
-            fields["predictions"] = predicted if near.class_weights is None else version.classes.values[predicted]
+            fields["predictions"] = (
+                predicted if near.class_weights is None else version.classes.values[predicted]
+            )
         if Output.PROBABILITIES in outputs:
             fields["probabilities"] = near.nearest(self._k).shares(self._weighting)
         if Output.SET in outputs:
@@ -167,13 +194,22 @@ class Question:
         rounds = []
         while len(pending) or not rounds:
             k = min(8 * k, self._k + 1)
-            found = self._find(Search(search.version, k, search.tests, search.recall, search.monitor), queries[pending])
+            found = self._find(
+                Search(search.version, k, search.tests, search.recall, search.monitor),
+                queries[pending],
+            )
             inside = found.distances <= radius
             again = (inside.sum(axis=1) == k) & (k <= self._k)
             owners, ranks = np.nonzero(inside & ~again[:, None])
-            rounds.append((pending[owners], ranks, found.rows[owners, ranks], found.distances[owners, ranks]))
+            rounds.append(
+                (pending[owners], ranks, found.rows[owners, ranks], found.distances[owners, ranks])
+            )
             pending = pending[again]
         owners, ranks, rows, distances = map(np.concatenate, zip(*rounds, strict=True))
         counts, order = np.bincount(owners, minlength=len(queries)), owners.argsort(kind="stable")
         listed = self._neighbors(Found(rows, distances)[order[ranks[order] < self._k]])
-        return {"neighbors": listed, "counts": np.minimum(counts, self._k), "truncated": counts > self._k}
+        return {
+            "neighbors": listed,
+            "counts": np.minimum(counts, self._k),
+            "truncated": counts > self._k,
+        }

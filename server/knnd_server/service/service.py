@@ -5,12 +5,13 @@ import dataclasses
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from knnd import messages as m
-from knnd.errors import InvalidInput, NotFound, show_all
+from knnd.errors import InvalidInput, NotFound, ReadOnly, show_all
 from knnd.outputs import merge
 from knnd.settings import INDEX_OPTIONS, Settings, checked
 from knnd.values import Rows, count_rows
@@ -19,19 +20,18 @@ from knnd_server.insight.calibrations import Calibrations
 from knnd_server.limits import MAX_HELD_OUT, MAX_REPLY_BYTES, MemoryBudget, in_units
 from knnd_server.models.catalog import Catalog, check_name
 from knnd_server.models.combiner import Combiner
-from knnd_server.models.model import Model, Retired
-from knnd_server.models.persistence import fit_of
-from knnd_server.service.questions import Question, Search
+from knnd_server.models.model import Retired
 from knnd_server.models.schema import Schema
 from knnd_server.models.tags import checked_tests
-from knnd_server.service.uploads import first_of, gathered_ids, gathered_rows
 from knnd_server.models.version import Version
 from knnd_server.models.writes import Write, first_version
 from knnd_server.search import indexes
 from knnd_server.search.engine import Found
 from knnd_server.search.sparse_points import AnyPoints
 from knnd_server.search.threads import POOL
-from knnd_server.store.directory import Directory, new_folder
+from knnd_server.service.questions import Question, Search
+from knnd_server.service.sharded_fit import fit_sharded
+from knnd_server.service.uploads import first_of, gathered_ids, gathered_rows, pieces_of
 
 _SMALL_BATCH = 16  # rows; such requests are merged with others, and never queue behind large ones
 _LARGE_AT_ONCE = 2
@@ -41,8 +41,8 @@ _READ_BYTES = 2 << 20
 class Service:
     """Each method takes a call's requests and yields its replies."""
 
-    def __init__(self, directory: Directory | None, max_memory: int | None = None) -> None:
-        self.catalog = Catalog(directory)
+    def __init__(self, catalog: Catalog, max_memory: int | None = None) -> None:
+        self.catalog = catalog
         self.on_batch: Callable[[int], object] = lambda rows: None
         self._budget = MemoryBudget(max_memory, self._held)
         self._small = Combiner(self._search_together, lanes=POOL.size)
@@ -54,6 +54,8 @@ class Service:
         }
 
     def call(self, rpc: m.Rpc, requests: Iterable[Any]) -> Iterator[Any]:
+        if self.catalog.read_only and (rpc.writes or rpc is m.BACKUP):
+            raise ReadOnly("this server is a read-only replica; send that to the writer")
         first, whole = first_of(requests)
         replies = (
             self._methods[rpc.name](first, whole) if rpc.upload else self._methods[rpc.name](first)
@@ -69,44 +71,52 @@ class Service:
     # Models
 
     def create_model(self, first: m.CreateModelRequest, stream: Iterable[Any]) -> m.ModelResponse:
-        name, request_id = first.model, first.request_id
-        check_name(name)
-        options = checked(first.settings)
-        model = self.catalog.earlier_fit(name, request_id, first.replace)
-        if model is None:
-            with gathered_rows(first, stream, self._budget) as rows:
+        check_name(first.model)
+        options, cluster = checked(first.settings), self.catalog.cluster
+        if options.get("shards", 1) > 1 and cluster is None:
+            raise InvalidInput("shards need a server that was started with --dask")
+        with contextlib.ExitStack() as reserved:
+
+            def fit(folder: Path | None) -> Version:
+                if "shards" in options and cluster and folder:
+                    return fit_sharded(
+                        cluster, folder, pieces_of(first, stream, self._budget), options
+                    )
+                rows = reserved.enter_context(gathered_rows(first, stream, self._budget))
                 version = first_version("", Schema.fit(rows, options), rows)
                 indexes.check(version.schema.settings, version.parts[0].segment.points)
-                version = tuning.tune(version, options) if options.get("tune") else version
-                model = self._publish(name, version, request_id, first.replace)
+                return tuning.tune(version, options) if options.get("tune") else version
+
+            model = self.catalog.publish(first.model, first.request_id, first.replace, fit)
         return m.ModelResponse(model.describe())
 
-    def _publish(self, name: str, version: Version, request_id: str, replace: bool) -> Model:
-        version.parts[0].segment.build_index(version.schema.settings)
-        folder = new_folder(name)
-        version = dataclasses.replace(version, fit=fit_of(folder))
-        return self.catalog.publish(name, folder, request_id, version, replace)
-
     def copy_model(self, request: m.CopyModelRequest) -> m.CopyModelResponse:
-        name, options, report = request.model, checked(request.settings), None
-        check_name(name)
+        check_name(request.model)
+        options, report = checked(request.settings), None
         for option in options.keys() - {"k", "weights", "class_weights", *INDEX_OPTIONS}:
-            raise InvalidInput(f"a copy keeps its source's encoding, so it cannot change {option}")
-        model = self.catalog.earlier_fit(name, request.request_id, request.replace)
-        if model is None:
-            source = self.catalog.get(request.source).version
-            with self._budget.reserve(source.size):
-                rows = source.live_rows()
-                if request.condense:
-                    rows, chosen, report = editing.condense(source)
-                    options = chosen | options
-                kept = {n: v for n, v in vars(source.schema.settings).items() if n != "p"}
-                if "index" in options:  # what suited the old index does not carry over
-                    kept = {n: v for n, v in kept.items() if n not in INDEX_OPTIONS}
-                settings = dataclasses.replace(Settings.of(kept | options), p=source.schema.settings.p)
-                version = source.subset(rows, dataclasses.replace(source.schema, settings=settings, tuning=None))
-                indexes.check(settings, version.parts[0].segment.points)
-                model = self._publish(name, version, request.request_id, request.replace)
+            raise InvalidInput(
+                f"a copy keeps its source's encoding and is held whole, so it cannot set {option}"
+            )
+        source = self.catalog.get(request.source).version
+
+        def fit(folder: Path | None) -> Version:
+            nonlocal report
+            rows, chosen, old = source.live_rows(), dict[str, Any](), source.schema.settings
+            if request.condense:
+                rows, chosen, report = editing.condense(source)
+            # What suited the old index does not carry over to another.
+            dropped = {"p", "shards", *(INDEX_OPTIONS if "index" in options else ())}
+            kept = {name: value for name, value in vars(old).items() if name not in dropped}
+            settings = dataclasses.replace(Settings.of(kept | chosen | options), p=old.p)
+            version = source.subset(
+                rows,
+                dataclasses.replace(source.schema, settings=settings, tuning=None, sharded=False),
+            )
+            indexes.check(settings, version.parts[0].segment.points)
+            return version
+
+        with self._budget.reserve(source.size):
+            model = self.catalog.publish(request.model, request.request_id, request.replace, fit)
         return m.CopyModelResponse(model.describe(), report)
 
     def get_model(self, request: m.ModelRequest) -> m.ModelResponse:
@@ -122,7 +132,9 @@ class Service:
     # Queries
 
     def query(self, request: m.QueryRequest) -> m.QueryResponse:
-        question = Question(self.catalog.get(request.model), request, self._find, self._calibrations)
+        question = Question(
+            self.catalog.get(request.model), request, self._find, self._calibrations
+        )
         size = 0 if request.points is None else question.row_bytes() * count_rows(request.points)
         if size > MAX_REPLY_BYTES:
             raise InvalidInput(
@@ -151,7 +163,9 @@ class Service:
     # Insight
 
     @contextlib.contextmanager
-    def _tested_rows(self, version: Version, first: Any, stream: Iterable[Any]) -> Iterator[Rows | None]:
+    def _tested_rows(
+        self, version: Version, first: Any, stream: Iterable[Any]
+    ) -> Iterator[Rows | None]:
         if first.rows is None:
             yield None
             return
@@ -174,13 +188,19 @@ class Service:
         with self._tested_rows(model.version, first, stream) as rows:
             if rows is not None:
                 if not 1 <= len(rows) <= MAX_HELD_OUT:
-                    raise InvalidInput(f"calibration takes 1 to {MAX_HELD_OUT:,} rows, not {len(rows):,}")
-                model.version.schema.encoding.encode(rows.points, 0)  # refuses what it cannot encode
+                    raise InvalidInput(
+                        f"calibration takes 1 to {MAX_HELD_OUT:,} rows, not {len(rows):,}"
+                    )
+                model.version.schema.encoding.encode(
+                    rows.points, 0
+                )  # refuses what it cannot encode
             model.hold_out(rows)
         return m.Empty()
 
     def find_suspects(self, request: m.FindSuspectsRequest) -> m.Suspects:
-        return editing.suspects(self.catalog.get(request.model).version, checked({"k": request.k}).get("k"))
+        return editing.suspects(
+            self.catalog.get(request.model).version, checked({"k": request.k}).get("k")
+        )
 
     # Points
 

@@ -107,6 +107,19 @@ def gathered_rows(first: Any, requests: Iterable[Any], budget: MemoryBudget) -> 
         )
 
 
+def pieces_of(first: Any, requests: Iterable[Any], budget: MemoryBudget) -> Iterator[Rows]:
+    """An upload's rows as they come, for a model that keeps only their ids, answers and tags here."""
+    total = _total(first, first.rows)
+    with budget.reserve(total * _HELD_PER_ROW):
+        for part in _counted((request.rows for request in requests), total):
+            part.check_lengths()
+            if _layout(part) != _layout(first.rows):
+                raise InvalidInput(
+                    "every message of an upload must hold the same columns and types"
+                )
+            yield part
+
+
 def gathered_ids(first: Any, requests: Iterable[Any], budget: MemoryBudget) -> Column:
     total = _total(first, first.ids)
     with budget.reserve(total * _HELD_PER_ROW):

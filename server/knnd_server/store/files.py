@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import mmap
 import sqlite3
 import zlib
 from collections.abc import Iterator
@@ -61,14 +62,34 @@ def write_file(folder: Path, stem: str, batch: Any) -> str:
     return name
 
 
-def read_file(path: Path) -> Any:
-    """The record batch in a file. It is held in memory, so later damage cannot reach an answer."""
+def _check(path: Path, checksum: int) -> None:
+    if f"{checksum:08x}" != path.name.split(".")[-2]:
+        raise Damaged(f"{path.parent.name}/{path.name} does not match its checksum")
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        data = np.fromfile(path, np.uint8)
+        yield
     except OSError as error:
         raise Damaged(f"cannot read {path.parent.name}/{path.name}: {error.strerror}") from error
-    if f"{zlib.crc32(data.data):08x}" != path.name.split(".")[-2]:
-        raise Damaged(f"{path.parent.name}/{path.name} does not match its checksum")
+
+
+def map_file(path: Path) -> Any:
+    """The record batch in a file, checked but not held: only the parts that are used take memory."""
+    with _reading(path), path.open("rb") as file:
+        checksum = 0
+        while data := file.read(1 << 20):
+            checksum = zlib.crc32(data, checksum)
+        _check(path, checksum)
+        return read_batch(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def read_file(path: Path) -> Any:
+    """The record batch in a file. It is held in memory, so later damage cannot reach an answer."""
+    with _reading(path):
+        data = np.fromfile(path, np.uint8)
+    _check(path, zlib.crc32(data.data))
     return read_batch(data)
 
 

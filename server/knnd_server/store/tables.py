@@ -85,8 +85,18 @@ def rows_to_batch(rows: Rows, sequence: Array) -> Any:
     return _batch(columns | sparse, metadata)
 
 
-def batch_to_rows(batch: Any) -> tuple[Rows, Array]:
+def take(batch: Any, rows: Array) -> Any:
+    return batch.take(_to_arrow(rows))
+
+
+def batch_to_rows(batch: Any, with_points: bool = True) -> tuple[Rows, Array]:
+    """The rows and their sequence numbers. Without points, the numbers stand in for them."""
     columns, metadata = _columns(batch)
+    if not with_points:
+        columns = {
+            n: c for n, c in columns.items() if not n.startswith(("point", "column:", "sparse_"))
+        }
+        columns["point"], metadata = columns["sequence"], {}
     arrays = {n: _to_numpy(column) for n, column in columns.items() if not n.startswith("sparse_")}
 
     def group(prefix: str) -> dict[str, Column]:

@@ -38,7 +38,9 @@ KINDS = {
     "torch": Kind(_serving("gpu.index.TorchIndex", "manhattan"), "torch"),
     "faiss-lsh": Kind(_serving("faiss_rough.LshIndex"), "faiss", ("nbits", "candidates")),
     "faiss-hnsw": Kind(
-        _serving("faiss_rough.HnswIndex", "manhattan"), "faiss", ("hnsw_m", "ef_search", "candidates")
+        _serving("faiss_rough.HnswIndex", "manhattan"),
+        "faiss",
+        ("hnsw_m", "ef_search", "candidates"),
     ),
     "faiss-ivf": Kind(_serving("faiss_rough.IvfIndex"), "faiss", ("nlist", "nprobe", "candidates")),
 }
@@ -93,7 +95,9 @@ def choose(settings: Settings, points: AnyPoints) -> Recipe:
 
 
 def _path(recipe: Recipe, points: AnyPoints) -> str:
-    return (_SPARSE if isinstance(points, SparsePoints) else KINDS[recipe.name].classes)[points.metric.name]
+    return (_SPARSE if isinstance(points, SparsePoints) else KINDS[recipe.name].classes)[
+        points.metric.name
+    ]
 
 
 def recipes(settings: Settings, points: AnyPoints) -> tuple[Recipe | None, Recipe | None]:
@@ -114,4 +118,6 @@ def cache_key(settings: Settings, points: AnyPoints) -> str:
 def build(recipe: Recipe, points: AnyPoints, saved: State | None = None, *extra: Any) -> Any:
     """An `Index` or a `Rough`, over plain points."""
     module, name = _path(recipe, points).rsplit(".", 1)
-    return getattr(importlib.import_module(f"{__name__}.{module}"), name)(points, recipe, saved, *extra)
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)(
+        points, recipe, saved, *extra
+    )

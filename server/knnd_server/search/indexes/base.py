@@ -130,7 +130,9 @@ class Rough(ABC):
 class Approximation(Index):
     """A rough index at one effort."""
 
-    def __init__(self, width: int, propose: Callable[[Points, int, Array], Candidates], block: int = 2048) -> None:
+    def __init__(
+        self, width: int, propose: Callable[[Points, int, Array], Candidates], block: int = 2048
+    ) -> None:
         self._width, self._propose, self.block = width, propose, block
 
     def width(self, k: int, share: float) -> int:

@@ -21,9 +21,13 @@ def _steps(low: float, high: float, ratio: float) -> list[int]:
 
 
 class _FaissIndex(Rough):
-    def __init__(self, points: Points, recipe: Recipe, saved: State | None, held_out: Array) -> None:
+    def __init__(
+        self, points: Points, recipe: Recipe, saved: State | None, held_out: Array
+    ) -> None:
         self._frame, self._count, self._size = points.frame, len(points), recipe.size
-        faiss.omp_set_num_threads(POOL.threads_here())  # FAISS keeps a count for each calling thread
+        faiss.omp_set_num_threads(
+            POOL.threads_here()
+        )  # FAISS keeps a count for each calling thread
         self._restore(saved) if saved else self._build(points, held_out)
 
     @abstractmethod

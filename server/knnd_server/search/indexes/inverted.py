@@ -22,7 +22,9 @@ class InvertedIndex(Index):
         matrix = points.values
         order = np.argsort(matrix.columns, kind="stable")
         self._columns, starts = np.unique(matrix.columns[order], return_index=True)
-        self._lists = Csr(np.append(starts, len(order)), owners(matrix)[order], matrix.values[order])
+        self._lists = Csr(
+            np.append(starts, len(order)), owners(matrix)[order], matrix.values[order]
+        )
         self._sizes = _sizes(points)
 
     def candidates(self, queries: SparsePoints, k: int, width: int, allowed: Array) -> Candidates:  # type: ignore[override]
@@ -30,5 +32,7 @@ class InvertedIndex(Index):
         places = self._columns.searchsorted(matrix.columns)
         places[np.append(self._columns, -1)[places] != matrix.columns] = -1
         asked, power = Csr(matrix.offsets, places, matrix.values), int(queries.metric.power)
-        rows, bounds = scan_lists(self._lists, self._sizes, asked, _sizes(queries), power, width, allowed)
+        rows, bounds = scan_lists(
+            self._lists, self._sizes, asked, _sizes(queries), power, width, allowed
+        )
         return Candidates(rows, bounds[:, -1].copy())

@@ -6,7 +6,15 @@ import numpy as np
 
 from knnd.values import Array
 from knnd_server.memory import aligned
-from knnd_server.search.indexes.base import Approximation, Candidates, Effort, Recipe, Rough, Screen, State
+from knnd_server.search.indexes.base import (
+    Approximation,
+    Candidates,
+    Effort,
+    Recipe,
+    Rough,
+    Screen,
+    State,
+)
 from knnd_server.search.indexes.basis import choose_basis, stages_for
 from knnd_server.search.indexes.cells import cluster
 from knnd_server.search.kernels import codes, products
@@ -35,10 +43,20 @@ class ScanIndex(Screen, Rough):
             self.tiles = Tiles(*(a if a.ndim else a.item() for a in fields))  # type: ignore[arg-type]
             self._basis_shares = saved["shares"]
 
-    def _scan(self, effort: Effort, queries: Points, k: int, width: int, allowed: Array) -> Candidates:
+    def _scan(
+        self, effort: Effort, queries: Points, k: int, width: int, allowed: Array
+    ) -> Candidates:
         centre, scale = self._frame.centre, self._frame.scale
         rows, bounds, floors, order = scan(
-            tuple(self.tiles), effort, queries.values, queries.lengths, centre, scale, k, width, allowed
+            tuple(self.tiles),
+            effort,
+            queries.values,
+            queries.lengths,
+            centre,
+            scale,
+            k,
+            width,
+            allowed,
         )
         return Candidates(rows, floors, 1 / scale, bounds, order)
 
@@ -47,7 +65,10 @@ class ScanIndex(Screen, Rough):
 
     def ladders(self, k: int) -> list[list[Effort]]:
         return [
-            [(cells, tails, errors, stages_for(self._basis_shares, variance)) for cells in _CELL_SHARES]
+            [
+                (cells, tails, errors, stages_for(self._basis_shares, variance))
+                for cells in _CELL_SHARES
+            ]
             for tails, errors, variance in _LADDERS
         ]
 
@@ -84,7 +105,9 @@ def _build(points: Points) -> tuple[Tiles, Array]:
     located = int(edges[stages_for(chosen.shares, 0.9)])  # the columns that centres have
     cell_count = max(min(round(1.4 * math.sqrt(count)), count // (6 * TILE), most_sampled // 16), 1)
     sample = points.sample(min(48 * cell_count, most_sampled), seed=1)
-    parts = POOL.map_blocks(lambda b: heads_of(sample[b])[0][:, :located], len(sample), points.block)
+    parts = POOL.map_blocks(
+        lambda b: heads_of(sample[b])[0][:, :located], len(sample), points.block
+    )
     centres = cluster(np.concatenate(parts), cell_count)
     assigned = POOL.map_blocks(
         lambda b: centres.assign(heads_of(points[b])[0]), count, points.block
@@ -119,9 +142,7 @@ def _build(points: Points) -> tuple[Tiles, Array]:
 
     def encode(block: slice) -> Array:
         heads, squares = heads_of(points[order[block]])
-        return codes.encode_points(
-            tiles, slots[block], heads, squares, origins, cells[block]
-        )
+        return codes.encode_points(tiles, slots[block], heads, squares, origins, cells[block])
 
     radii = np.concatenate(POOL.map_blocks(encode, count, points.block))
     np.maximum.at(tiles.radii, cells, radii.astype(np.float32))

@@ -61,7 +61,9 @@ def _reduction(term: str, divided: bool = False) -> Any:
             totals[0] = combine(emit, totals[0], value)
         total = totals[0]
         while (half := total.type.count // 2) > 0:
-            total = combine(emit, emit.pick(total, range(half)), emit.pick(total, range(half, 2 * half)))
+            total = combine(
+                emit, emit.pick(total, range(half)), emit.pick(total, range(half, 2 * half))
+            )
         return emit.ir.extract_element(total, I32(0))
 
     def typed(_: Any, query: Any, row: Any, ahead: Any, runs: Any, divisor: Any) -> Any:
@@ -132,7 +134,13 @@ def _haversine(query: Array, row: Array) -> float:
 
 @inlined
 def distance(
-    rule: Rule, query: Array, query_length: float, row: Array, length: float, ahead: Array, limit: float
+    rule: Rule,
+    query: Array,
+    query_length: float,
+    row: Array,
+    length: float,
+    ahead: Array,
+    limit: float,
 ) -> float:
     """From a float64 query to a stored row, or possibly infinity where that is past the limit.
 

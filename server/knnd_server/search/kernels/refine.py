@@ -44,7 +44,9 @@ def _load(rule: Any, queries: Any, lengths: Any, q: Any, out: Any) -> Any:
             for column in range(queries.shape[1] - len(rule.heights)):
                 out[column] /= lengths[q]
 
-    return dense if isinstance(queries, types.Array) else lambda rule, queries, lengths, q, out: None
+    return (
+        dense if isinstance(queries, types.Array) else lambda rule, queries, lengths, q, out: None
+    )
 
 
 @overload(measure, jit_options=INLINED, strict=False)  # type: ignore[untyped-decorator]
@@ -76,7 +78,11 @@ def refine(
     `allowed` allows all. A query is unsettled while it has fewer than k neighbours, or while a point
     that was left out could be among them.
     """
-    rule, (count, columns, k), (candidates, bounds, floors, unit, order) = Rule(*metric), shape, proposed
+    rule, (count, columns, k), (candidates, bounds, floors, unit, order) = (
+        Rule(*metric),
+        shape,
+        proposed,
+    )
     rows, distances = np.empty((count, k), np.int64), np.empty((count, k))
     unsettled, pending = np.empty(count, np.int64), 0
     query, last = np.empty(columns), candidates.shape[1] - 1
@@ -93,7 +99,9 @@ def refine(
                 continue
             ahead = candidates[own, min(at + 1, last)]
             if ahead < 0:
-                ahead = max(candidates[order[min(turn + 1, count - 1)] if len(order) else own, 0], 0)
+                ahead = max(
+                    candidates[order[min(turn + 1, count - 1)] if len(order) else own, 0], 0
+                )
             found = measure(rule, (asked[0], asked[1], q, query), stored, row, ahead, limit)
             if found <= limit:
                 size = heaps.keep_first(keys, items, size, found, np.int64(row))

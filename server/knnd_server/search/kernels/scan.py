@@ -12,7 +12,14 @@ from knnd_server.search.kernels.codes import TILE, Tiles
 from knnd_server.search.kernels.jit import inlined, inner, kernel
 from knnd_server.search.kernels.placing import FAR, place
 from knnd_server.search.kernels.products import BLOCK, multiply
-from knnd_server.search.kernels.shortlists import Shortlists, close_lists, insert, offer, open_lists, to_bits
+from knnd_server.search.kernels.shortlists import (
+    Shortlists,
+    close_lists,
+    insert,
+    offer,
+    open_lists,
+    to_bits,
+)
 
 _VISITORS = 128  # queries that go through a cell together, so that their codes stay in the cache
 _NEAR = 6  # cells visited in order of distance; after them the radius is close to final
@@ -39,7 +46,9 @@ class Queries(NamedTuple):
 
 
 @inner
-def _encode(tiles: Tiles, effort: Effort, head: Array, square: float, queries: Queries, q: int) -> None:
+def _encode(
+    tiles: Tiles, effort: Effort, head: Array, square: float, queries: Queries, q: int
+) -> None:
     query_codes, terms, openings = queries.coded
     edges, own = tiles.edges[: effort.stages + 1], query_codes[q]
     dropped = codes.dropped_square(head[: edges[-1]], tiles.dimensions, square, tiles.slack)
@@ -61,7 +70,9 @@ def _encode(tiles: Tiles, effort: Effort, head: Array, square: float, queries: Q
 
 
 @kernel
-def _prepare(tiles: Tiles, effort: Effort, rows: Array, lengths: Array, centre: Array, scale: float) -> Queries:
+def _prepare(
+    tiles: Tiles, effort: Effort, rows: Array, lengths: Array, centre: Array, scale: float
+) -> Queries:
     count, width, stages = len(rows), tiles.edges[effort.stages], effort.stages
     basis = tiles.basis[: (max(width, tiles.centres.shape[1]) + TILE - 1) // TILE]
     queries = Queries(
@@ -107,7 +118,9 @@ def _visit(
 ) -> None:
     """Screens one cell for those of the listed queries whose radius reaches into it."""
     terms, points = queries.coded[1], tiles.terms
-    reach = np.float32(tiles.spreads[cell] * effort.cells if effort.cells < 1 else tiles.radii[cell])
+    reach = np.float32(
+        tiles.spreads[cell] * effort.cells if effort.cells < 1 else tiles.radii[cell]
+    )
     last_tail, count = codes.STAGES + 2 * effort.stages - 1, 0
     for q in visitors:
         to_cell = queries.to_cells[q, cell]

@@ -46,7 +46,9 @@ def insert(_: Any, ascending: Any, length: Any, key: Any) -> Any:
         runs = emit.ir.sdiv(emit.ir.add(length, emit.index(_RUN - 1)), emit.index(_RUN))
         with emit.repeat(runs, [lanes([-(2**31)] * _RUN)]) as (run, before):
             old = emit.load(ascending, emit.times(run, _RUN), kind=lanes)
-            shifted = emit.ir.shuffle_vector(before[0], old, lanes(list(range(_RUN - 1, 2 * _RUN - 1))))
+            shifted = emit.ir.shuffle_vector(
+                before[0], old, lanes(list(range(_RUN - 1, 2 * _RUN - 1)))
+            )
             new = emit.math("smin", old, emit.math("smax", shifted, keys))
             emit.store(new, ascending, emit.times(run, _RUN))
             before[0] = old

@@ -64,14 +64,23 @@ def sparse_distance(rule: Rule, queries: Csr, q: int, points: Csr, row: int) -> 
 
 @kernel
 def scan_lists(
-    lists: Csr, sizes: Array, queries: Csr, query_sizes: Array, power: int, width: int, allowed: Array
+    lists: Csr,
+    sizes: Array,
+    queries: Csr,
+    query_sizes: Array,
+    power: int,
+    width: int,
+    allowed: Array,
 ) -> tuple[Array, Array]:
     """The `width` lowest lower bounds for each query, ascending, and their rows.
 
     `lists` holds a row of (point, value) entries for each column, and queries name its rows. With
     sizes the sums of |value|^power, distance^power is the two sizes less what shared columns save.
     """
-    rows, bounds = np.empty((len(query_sizes), width), np.int32), np.empty((len(query_sizes), width))
+    rows, bounds = (
+        np.empty((len(query_sizes), width), np.int32),
+        np.empty((len(query_sizes), width)),
+    )
     saved = np.zeros(len(sizes))
     for q in range(len(query_sizes)):
         for at in range(queries.offsets[q], queries.offsets[q + 1]):
@@ -79,7 +88,11 @@ def scan_lists(
             if column >= 0:
                 for entry in range(lists.offsets[column], lists.offsets[column + 1]):
                     other = lists.values[entry]
-                    overlap = 2 * value * other if power == 2 else abs(value) + abs(other) - abs(value - other)
+                    overlap = (
+                        2 * value * other
+                        if power == 2
+                        else abs(value) + abs(other) - abs(value - other)
+                    )
                     saved[lists.columns[entry]] += overlap
         keys, items, size, worst = bounds[q], rows[q], 0, np.inf
         for row in range(len(sizes)):

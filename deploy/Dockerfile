@@ -1,0 +1,14 @@
+# Build from the repository's root: docker build -f deploy/Dockerfile -t knnd .
+FROM python:3.12-slim
+COPY pyproject.toml README.md LICENSE /src/
+COPY client /src/client
+COPY server /src/server
+RUN pip install --no-cache-dir "/src[cluster]"
+RUN rm -r /src && useradd --uid 10001 --create-home knnd && install -d -o knnd -m 700 /data /cache
+USER 10001
+# Kernels are compiled for the CPU that they run on, at first use, and kept under /cache.
+ENV KNND_DATA_DIR=/data KNND_HOST=0.0.0.0 KNND_HEALTH_PORT=50052 NUMBA_CACHE_DIR=/cache/numba MPLCONFIGDIR=/cache/matplotlib
+VOLUME ["/data", "/cache"]
+EXPOSE 50051 50052
+HEALTHCHECK --interval=15s --timeout=10s --start-period=30s CMD ["knnd", "health", "127.0.0.1:50052"]
+CMD ["knnd", "serve"]

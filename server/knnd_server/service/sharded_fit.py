@@ -1,0 +1,68 @@
+"""Fits a model on a cluster, holding only one piece of its points at a time."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from knnd.errors import InvalidInput, show
+from knnd.values import Rows
+from knnd_server.models import shard_tasks
+from knnd_server.models.cluster import Cluster
+from knnd_server.models.schema import Schema, first_repeat
+from knnd_server.models.segment_files import write_segment
+from knnd_server.models.shards import FarSegment, spread
+from knnd_server.models.version import Part, Version
+from knnd_server.models.writes import admit
+from knnd_server.search import indexes
+from knnd_server.store import tables
+from knnd_server.store.files import read_file, write_file
+from knnd_server.store.manifest import Counters
+
+
+def _fit_schema(
+    cluster: Cluster, folder: Path, pieces: Iterator[Rows], options: dict[str, Any]
+) -> tuple[Schema, Iterator[Rows]]:
+    """The schema, and the pieces again."""
+    first = next(pieces)
+    pieces = itertools.chain([first], pieces)
+    if (
+        isinstance(first.points, np.ndarray)
+        and first.points.ndim == 2
+        and options.get("scale", "none") == "none"
+    ):
+        return Schema.fit(first, options), pieces
+    # Scales, categories and word counts depend on every row, so a worker sees them all first.
+    batches = (tables.rows_to_batch(rows, np.arange(len(rows))) for rows in pieces)
+    paths = [folder / write_file(folder, f"raw-{at}", batch) for at, batch in enumerate(batches)]
+    schema = cluster.result(cluster.submit(shard_tasks.fit_schema, paths, options))
+    return schema, (tables.batch_to_rows(read_file(path))[0] for path in paths)
+
+
+def fit_sharded(
+    cluster: Cluster, folder: Path, pieces: Iterator[Rows], options: dict[str, Any]
+) -> Version:
+    if options.get("tune"):
+        raise InvalidInput(
+            "a sharded model cannot be tuned; tune a sample, and name the settings that it finds"
+        )
+    schema, pieces = _fit_schema(cluster, folder, pieces, options)
+    schema, counters, parts = dataclasses.replace(schema, sharded=True), Counters(), list[Part]()
+    for rows in pieces:
+        segment, schema, counters = admit(rows, schema, counters, first_row=counters.next_sequence)
+        indexes.check(
+            dataclasses.replace(schema.settings, device="auto"), segment.points
+        )  # the workers have the GPUs
+        parts.append(Part(FarSegment(cluster, folder / write_segment(folder, segment), schema)))
+    if (
+        repeat := first_repeat(np.concatenate([part.segment.rows.ids for part in parts]))
+    ) is not None:  # type: ignore[misc]
+        raise InvalidInput(f"id {show(repeat)} is given twice in one call")
+    first, *others = spread(cluster, folder, parts, schema, schema.settings.shards)
+    version = Version.of("", schema, first, counters)
+    for shard in others:
+        version = version.adding(shard, schema)
+    return version

@@ -1,0 +1,151 @@
+import json
+import subprocess
+from html.parser import HTMLParser
+from pathlib import Path
+
+import matplotlib.image
+import numpy as np
+import pytest
+from sklearn.datasets import load_iris
+
+import knnd
+from processes import command, serving
+
+HOSTILE = "<script>alert(1)</script> $\\bad{$"
+
+
+@pytest.fixture
+def iris(run):
+    frame = load_iris(as_frame=True).frame
+    frame["target"] = np.array(["setosa", "versicolor", HOSTILE])[frame["target"]]
+    frame.to_csv("iris.csv", index=False)
+    return run("fit", "iris", "iris.csv", "--classify", "target", "--tune")
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text, self.sources = [], "", []
+        self.feed(Path(path).read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.sources += [value[:5] for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_life_of_a_model(run):
+    Path("a.csv").write_text(
+        "key,x,tenant,year,y\nk1,0,a,2024,007\nk2,1,b,2025,12\nk3,2,a,2026,12\n"
+    )
+    fitted = run(
+        "fit", "m", "a.csv", "--classify", "y", "--ids", "key", "--tags", "tenant,year", "-k", 1
+    )
+    assert "standard scale" in fitted.out and "m " in run("models").out
+    for where, label in ([], "007"), (["--where", "tenant=a", "--where", "year>=2025"], "12"):
+        assert run("predict", "m", "-", *where, stdin=b"x\n0\n").rows == [{"prediction": label}]
+    run("upsert", "m", "-", "--ids", "key", stdin=b"key,x,y\nk1,5,99\n")
+    assert "1 of 2" in run("delete", "m", "k2", "k9").out
+    run("compact", "m")
+    assert run("get", "m").out == "id,x,tenant,year,y\nk3,2,a,2026,12\nk1,5,,,99\n"
+    run("backup", "copy")
+    run("drop", "m")
+    assert json.loads(run("info", "m", "--json", "--data-dir", "copy").out)["classes"] == [
+        "12",
+        "99",
+    ]
+
+
+def test_flags_read_variables(run, iris, monkeypatch):
+    monkeypatch.setenv("KNND_K", "3")
+    assert len(run("neighbors", "iris", "iris.csv").rows[0]) == 9
+
+
+def test_evaluate_and_its_page(run, iris):
+    assert "never saw" in iris.out
+    assert "random forest" in run("evaluate", "iris", "--baselines", "--report", "out.html").out
+    page = Page("out.html")
+    assert page.sources == ["data:"] * 5 and "script" not in page.tags and HOSTILE in page.text
+    given = json.loads(run("evaluate", "iris", "iris.csv", "--json").out)
+    assert given["rows"] == 150 and given["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["-k", 1, "--columns", "3,4"],
+        *(["--kind", kind] for kind in ("density", "k", "confusion", "weights")),
+    ],
+)
+def test_pictures(run, iris, flags):
+    run("plot", "iris", "-o", "a.png", *flags)
+    assert (matplotlib.image.imread("a.png")[..., :3] < 0.98).any(axis=2).mean() > 0.02
+
+
+def test_suspects_condense_and_calibrate(run, iris):
+    assert 0 < len(run("suspects", "iris").rows) < 15
+    assert "of 150 rows" in run("condense", "iris", "small").out
+    before = json.loads(run("info", "iris", "--json").out)["revision"]
+    run("calibrate", "iris", "iris.csv")
+    assert json.loads(run("info", "iris", "--json").out)["revision"] != before
+
+
+def test_loadtest(run):
+    points = np.random.default_rng(0).normal(size=(4300, 24))
+    np.savez("a.npz", x=points[:4000], y=points[:4000, 0] > 0)
+    np.savez("b.npz", x=points[4000:], y=points[4000:, 0] > 0)
+    run("fit", "m", "a.npz", "--classify", "y", "--index", "scan")
+    flags = "loadtest", "m", "b.npz", "--seconds", 0.3, "--json"
+    closed = json.loads(
+        run(
+            *flags,
+            "--recall",
+            0.7,
+            "--index",
+            "faiss-lsh",
+            "--concurrency",
+            2,
+            "--report",
+            "out.html",
+        ).out
+    )["results"]
+    assert [(r["index"], r["target"]) for r in closed] == [
+        ("scan", 1),
+        ("scan", 0.7),
+        ("faiss-lsh", 0.7),
+    ]
+    assert closed[0]["recall"] == closed[0]["agreement"] == 1 and closed[0]["accuracy"] > 0.7
+    for result in closed[1:]:
+        assert 0.68 < result["recall"] < 1 and result["agreement"] < 1
+    assert all(
+        r["errors"] == 0 < r["p50_ms"] <= r["p95_ms"] <= r["p99_ms"] and r["rows_per_second"]
+        for r in closed
+    )
+    assert Page("out.html").sources == ["data:"] * 2
+    assert [model["name"] for model in json.loads(run("models", "--json").out)] == ["m"]
+    (flooded,) = json.loads(run(*flags, "--recall", 1, "--rate", 100_000).out)["results"]
+    assert flooded["generator_bound"] and flooded["errors"] > 0
+
+
+def test_commands_go_through_a_running_server(run, tmp_path):
+    Path("a.csv").write_text("x,y\n1,a\n2,b\n")
+    with serving(tmp_path / "data") as server:
+        run("fit", "m", "a.csv", "--classify", "y", "-k", 1)
+        assert run("predict", "m", "a.csv", "--server", server.address).out == "prediction\na\nb\n"
+        assert run("health", server.address).out == "serving\n"
+    with pytest.raises(knnd.Unavailable):
+        run("health", server.address)
+
+
+def test_a_refusal_is_one_line_and_a_failing_status(tmp_path):
+    done = subprocess.run(
+        command("info", "absent", "--data-dir", tmp_path), capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (1, "knnd: there is no model named 'absent'\n")
+
+
+def test_demo(run):
+    accuracy = next(line for line in run("demo").out.splitlines() if "Accuracy" in line)
+    assert float(accuracy.split()[-1].rstrip("%")) > 97
