@@ -5,12 +5,23 @@ import numpy as np
 import awkward
 import oracle
 from knnd_server.search.engine import EVERY_ROW, search
+from knnd_server.search.indexes.boxes import BoxIndex
+from knnd_server.search.indexes.grid import GridIndex
+from knnd_server.search.indexes.scan import ScanIndex
 from knnd_server.search.metrics import Metric
 from knnd_server.search.points import Points, frozen
 
 
 def points_of(values, metric):
     return Points.of(values, Metric.named(metric))
+
+
+def coded(points):
+    return (GridIndex if points.metric.name == "manhattan" else ScanIndex)(points, None, None)
+
+
+def boxed(points):
+    return BoxIndex(points, None, None)
 
 
 def check_bounds(index, queries, true, k, allowed):

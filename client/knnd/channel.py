@@ -20,6 +20,7 @@ from knnd.values import count_rows, size_in_bytes, take
 DEFAULT_TIMEOUT, SLOW_TIMEOUT = 60.0, 3600.0
 _CHUNK_BYTES, _CHUNK_ROWS = 8 << 20, 1 << 16
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_LANES = 2
 _DOWN_SECONDS = 2.0
 _OPTIONS = (
     ("grpc.max_send_message_length", wire.MAX_MESSAGE_BYTES),
@@ -44,6 +45,7 @@ class Endpoint:
     tls: Tls | bool | str | os.PathLike[str]
     timeout: float | None
     retries: int
+    merge: bool = True
 
     def __post_init__(self) -> None:
         if self.token is not None and not (self.token.isascii() and self.token.isprintable()):
@@ -77,12 +79,12 @@ class Link:
             if credentials
             else api.insecure_channel(address, options)
         )
-        self._stubs: dict[str, Any] = {}
+        self._stubs: dict[tuple[str, str], Any] = {}
 
-    def stub(self, route: wire.Route) -> Any:
-        if route.path not in self._stubs:
-            self._stubs[route.path] = getattr(self.channel, route.shape)(route.path)
-        return self._stubs[route.path]
+    def stub(self, path: str, shape: str) -> Any:
+        if (path, shape) not in self._stubs:
+            self._stubs[path, shape] = getattr(self.channel, shape)(path)
+        return self._stubs[path, shape]
 
 
 class Links:
@@ -100,6 +102,8 @@ class Links:
             [Link(api, address, credentials) for address in addresses],
         )
         self._turns = itertools.count()
+        self.lanes = _LANES * len(self.all) if endpoint.merge else 0
+        """How many like small requests are sent apart, before later ones gather to go as one."""
 
     def in_order(self) -> list[Link]:
         if len(self.all) == 1:
@@ -134,13 +138,13 @@ def _chunks(rpc: Rpc, request: Any) -> Iterator[Any]:
 class Attempts:
     """One call, over its first try and its retries."""
 
-    def __init__(self, links: Links, rpc: Rpc, request: Any) -> None:
+    def __init__(self, links: Links, rpc: Rpc, request: Any, start: float) -> None:
         endpoint, self.route = links.endpoint, wire.route(rpc)
         self._links, self._untried = links, links.in_order()
         self._passing: errors.Error | None = None
         self._endpoint, self._rpc, self._request = endpoint, rpc, request
         self._timeout = endpoint.timeout or (SLOW_TIMEOUT if rpc.slow else DEFAULT_TIMEOUT)
-        self._deadline = time.monotonic() + self._timeout
+        self._deadline = start + self._timeout
         # A model that is gone after a lost reply looks just like one that never was.
         self._retries = 0 if rpc is DELETE_MODEL else endpoint.retries
         self._pause = _FIRST_PAUSE
@@ -148,10 +152,16 @@ class Attempts:
     def start(self) -> Any:
         self._link = self._untried.pop(0)
         dump, token = self.route.request.dump, self._endpoint.token
-        return self._link.stub(self.route)(
-            map(dump, _chunks(self._rpc, self._request))
-            if self._rpc.upload
-            else dump(self._request),
+        shape, payload = self.route.shape, self._request
+        if self._rpc.upload:
+            chunks = _chunks(self._rpc, self._request)
+            payload = next(chunks)
+            if payload is self._request:  # a stream of one message is the same on the wire, and cheaper
+                shape = shape.replace("stream_", "unary_")
+            else:
+                payload = itertools.chain([payload], chunks)
+        return self._link.stub(self.route.path, shape)(
+            dump(payload) if shape.startswith("unary") else map(dump, payload),
             timeout=self._deadline - time.monotonic(),
             metadata=(("authorization", f"Bearer {token}"),) if token else None,
         )

@@ -126,6 +126,7 @@ def connect(
     tls: Tls | bool | str | os.PathLike[str] = False,
     timeout: float | None = None,
     retries: int = RETRIES,
+    merge: bool = True,
 ) -> Client:
     """A client of the server at HOST:PORT. The connection is made on first use.
 
@@ -139,8 +140,10 @@ def connect(
         Seconds for each call, retries included. Default: 60, or an hour for fits and large batches.
     retries
         How often to try again, with growing pauses, while the server is unreachable or overloaded.
+    merge
+        Whether concurrent small calls may travel as one. None is held back while the line is free.
     """
     from knnd.channel import Endpoint
     from knnd.remote import Remote
 
-    return Client(Remote(Endpoint(address, token, tls, timeout, retries)))
+    return Client(Remote(Endpoint(address, token, tls, timeout, retries, merge)))

@@ -52,6 +52,8 @@ class Runtime(Protocol):
     def open_service(self, directory: Path | None) -> Transport | None:
         """The service on a directory, or in memory. None while another process holds it."""
 
+    def own_this_process(self) -> None: ...
+
     def start_server(self, options: ServerOptions) -> RunningServer: ...
 
 

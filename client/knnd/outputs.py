@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from knnd.values import factorise, kind_of
+from knnd.messages import Neighbors, QueryResponse
+from knnd.values import factorise, kind_of, take
 
 _LONGEST_FIXED = 64
 
@@ -21,6 +22,19 @@ def merge(parts: Sequence[Any]) -> Any:
     if dataclasses.is_dataclass(first):
         return type(first)(*(merge([vars(part)[name] for part in parts]) for name in vars(first)))  # type: ignore[misc]
     return first
+
+
+def rows_of(answer: QueryResponse, rows: slice) -> QueryResponse:
+    """Some rows of a reply."""
+    fields = vars(answer).copy()
+    for name, value in fields.items():
+        if type(value) is np.ndarray and name != "classes":
+            fields[name] = value[rows]
+    if answer.neighbors is not None:
+        if answer.counts is not None:  # all the rows' neighbours, end to end
+            rows = slice(answer.counts[: rows.start].sum(), answer.counts[: rows.stop].sum())
+        fields["neighbors"] = Neighbors(*(take(field, rows) for field in vars(answer.neighbors).values()))
+    return QueryResponse(**fields)
 
 
 def presented(value: Any) -> Any:

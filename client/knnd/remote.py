@@ -1,22 +1,34 @@
 """The blocking gRPC transport."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import grpc
 
+from knnd import merging
 from knnd.channel import Attempts, Endpoint, Links
+from knnd.combiner import Combiner
 from knnd.messages import BACKUP, Rpc
 
 
 class Remote:
     def __init__(self, endpoint: Endpoint) -> None:
         self._links = Links(grpc, endpoint)
+        self._small = Combiner(self._send_together, self._links.lanes)
 
     def call(self, rpc: Rpc, requests: Iterable[Any]) -> Iterator[Any]:
-        (request,) = requests
-        attempts, replied = Attempts(self._links, rpc, request), False
+        (request,), start = requests, time.monotonic()
+        if self._links.lanes and (like := merging.likeness(request)):
+            if (reply := self._small.submit((rpc, like), (request, start))) is not None:
+                return iter([reply])
+        return self._send(rpc, request, start)
+
+    def _send_together(self, key: tuple[Rpc, Hashable], calls: list[tuple[Any, float]]) -> list[Any]:
+        return merging.together([request for request, _ in calls], lambda whole: next(self._send(key[0], whole, calls[0][1])))
+
+    def _send(self, rpc: Rpc, request: Any, start: float) -> Iterator[Any]:
+        attempts, replied = Attempts(self._links, rpc, request, start), False
         load = attempts.route.response.load
         while True:
             try:

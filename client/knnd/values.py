@@ -4,7 +4,7 @@ A column is a NumPy array. Strings are held as objects, with None for a missing 
 and booleans, but only where some are missing. A missing float is NaN, and a missing time NaT.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -94,6 +94,16 @@ def size_in_bytes(value: Any) -> int:
     if value is None or isinstance(value, int):
         return 0
     return sum(map(size_in_bytes, (value if isinstance(value, dict) else vars(value)).values()))
+
+
+def signature(value: Any) -> Hashable:
+    """Equal for features, columns or rows that differ only in their values and their count of rows."""
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape[1:]
+    if value is None or isinstance(value, int):
+        return value
+    parts = value if isinstance(value, dict) else vars(value)
+    return tuple((name, signature(part)) for name, part in parts.items())
 
 
 def _join_arrays(parts: list[Array]) -> Array:

@@ -1,6 +1,9 @@
 """The `knnd.runtime` entry point, by which the library starts the server without importing it."""
 
+import ctypes
 import os
+import platform
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -46,6 +49,20 @@ def open_service(directory: Path | None) -> Transport | None:
             _shared[key] = _SharedService(key, Service(Catalog(claimed)))
         _shared[key].users += 1
         return _shared[key]
+
+
+def own_this_process() -> None:
+    """Settings for a process that does nothing but serve. An embedding program keeps its own."""
+    import threadpoolctl
+
+    # Indexes are built with NumPy's BLAS, whose threads would spin on the cores that queries need.
+    threadpoolctl.threadpool_limits(1, "blas")
+    sys.setswitchinterval(0.001)  # how long background work may hold up a query
+    if platform.libc_ver()[0] == "glibc":
+        # With an arena for each of many threads, freed messages would pile up as resident memory.
+        arena_max, mmap_threshold, trim_threshold = -8, -3, -1
+        for option, value in ((arena_max, 2), (mmap_threshold, 20 << 20), (trim_threshold, 64 << 20)):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def start_server(options: ServerOptions) -> RunningServer:

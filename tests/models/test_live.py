@@ -1,5 +1,6 @@
 """Writes, filters and concurrency."""
 
+import asyncio
 import datetime
 import threading
 import time
@@ -10,9 +11,9 @@ import pytest
 
 import knnd
 from knnd import messages
+from knnd.combiner import Combiner
 from knnd.settings import APPROXIMATE_ONLY
 from knnd_server.models import upkeep
-from knnd_server.models.combiner import Combiner
 from knnd_server.store import log
 from processes import eventually
 
@@ -178,13 +179,31 @@ def test_waiting_requests_run_as_one_batch_and_a_lone_one_does_not_wait():
     ) == [1, 5]
 
 
-def test_one_bad_query_among_many_fails_alone(remote):
-    model = remote.fit("m", line(500), k=1)
-    with ThreadPoolExecutor(16) as threads:
-        asked = [threads.submit(model.neighbors, [[n if n % 5 else np.nan]]) for n in range(100)]
-    assert [None if a.exception() else a.result().ids.item() for a in asked] == [
-        n if n % 5 else None for n in range(100)
-    ]
+@pytest.mark.parametrize("merge", [True, False])
+def test_concurrent_callers_each_get_their_own_answer_or_refusal(server, remote, merge):
+    remote.fit("m", line(500), k=1)
+    values = [n if n % 25 else np.nan for n in range(100)]
+
+    def check(model, found, written):
+        wanted = [n if n % 25 else None for n in range(100)]
+        assert [None if isinstance(f, knnd.InvalidInput) else f.ids.item() for f in found] == wanted
+        stored = [None if isinstance(w, knnd.InvalidInput) else model.get(w).points.item() for w in written]
+        assert stored == wanted
+
+    async def awaited():
+        async with knnd.aio.connect(server.address, merge=merge) as client:
+            model = await client.model("m")
+            calls = [call([[float(v)]]) for call in (model.neighbors, model.upsert) for v in values]
+            return await asyncio.gather(*calls, return_exceptions=True)
+
+    results = asyncio.run(awaited())
+    with knnd.connect(server.address, merge=merge) as client, ThreadPoolExecutor(16) as threads:
+        model = client.model("m")
+        check(model, results[:100], results[100:])
+        calls = [threads.submit(call, [[float(v)]]) for call in (model.neighbors, model.upsert) for v in values]
+        results = [call.exception() or call.result() for call in calls]
+        check(model, results[:100], results[100:])
+        assert model.info().count == 500 + 2 * 96
 
 
 def test_a_replace_is_atomic_under_traffic(remote):

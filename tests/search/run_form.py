@@ -16,15 +16,12 @@ if sys.argv[1] == "avx512-layout":
     )
 assert sys.argv[1] == forms.FORM.name
 
-import awkward
-import contract
-from knnd_server.search import indexes
-from knnd_server.search.indexes.base import Recipe
+import awkward  # noqa: E402
+import contract  # noqa: E402
 
 for shape in awkward.SHAPES:
     for metric in ("euclidean", "manhattan"):
         for seed in range(3 * awkward.EFFORT):
             points, *rest = awkward.example(shape, seed)
-            build = lambda stored: indexes.build(Recipe("scan"), stored)  # noqa: E731
-            contract.check_points(build, metric, points.astype(float), *rest)
+            contract.check_points(contract.coded, metric, points.astype(float), *rest)
 print("checked", forms.FORM.name)

@@ -20,9 +20,28 @@ def builder(name):
 
 @pytest.mark.parametrize("shape", awkward.SHAPES)
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "manhattan"])
-@pytest.mark.parametrize("name", EXACT)
+@pytest.mark.parametrize("name", [*EXACT, "codes", "boxes"])
 def test_equals_the_oracle(name, metric, shape):
-    contract.check_shape(builder(name), metric, shape, 6 if name == "scan" else 2)
+    """The scan chooses between 8-bit codes and boxes, and each must be right on any points."""
+    build = {"codes": contract.coded, "boxes": contract.boxed}.get(name) or builder(name)
+    contract.check_shape(build, metric, shape, 5 if name == "codes" else 2)
+
+
+def test_a_large_batch_on_many_points_keeps_its_order():
+    both = np.random.default_rng(0).normal(size=(105_000, 2))
+    points, queries = points_of(both[:100_000], "euclidean"), points_of(both[100_000:], "euclidean")
+    found = search(points, builder("scan")(points), queries, 3, None)[::50]
+    oracle.assert_neighbors(found.rows, found.distances, oracle.distances(both[:100_000], both[100_000::50]), 3)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "hamming"])
+def test_heavily_copied_points_are_searched_without_their_spare_copies(client, metric):
+    both = awkward.lattice(np.random.default_rng(0), 6100, 3)
+    model, true = client.fit("m", both[:6000], metric=metric), oracle.distances(both[:6000], both[6000:], metric)
+    for k in (1, 8, 9, 100, 700):
+        found = model.neighbors(both[6000:], k)
+        oracle.assert_neighbors(found.ids, found.distances, true, k, noise=1e-16)
+    assert len(client._transport.catalog.get("m").version.parts[0].segment.searcher._thinned[8][0]) == 27 * 8
 
 
 def test_faiss_flat_is_exact_on_its_lossy_batch_formula():
@@ -66,10 +85,11 @@ def test_the_scan_screens_out_nearly_everything(metric):
     assert (found.floors * found.unit > kth).all()
 
 
-@pytest.mark.parametrize(("dimensions", "chosen"), [(2, "kdtree"), (64, "scan")])
-def test_auto_follows_the_dimensions(dimensions, chosen):
-    points = points_of(np.ones((1000, dimensions)), "euclidean")
-    assert indexes.choose(Settings(), points) == Recipe(chosen, "cpu")
+@pytest.mark.parametrize(("filled", "form"), [(2, "BoxIndex"), (16, "ScanIndex")])
+def test_the_scan_follows_the_dimensions_that_the_points_fill(filled, form):
+    random = np.random.default_rng(0)
+    points = points_of(random.normal(size=(20_000, filled)) @ np.eye(16)[:filled], "euclidean")
+    assert type(indexes.build(indexes.choose(Settings(), points), points)).__name__ == form
 
 
 class TestTheComparison:

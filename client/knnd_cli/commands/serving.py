@@ -106,6 +106,7 @@ def serve(
         dask,
         read_only,
     )
+    runtime().own_this_process()
     server = runtime().start_server(options)
     print(f"knnd is listening on {server.address}", flush=True)
     while not stopping.wait(

@@ -7,8 +7,9 @@ from typing import Any
 import grpc
 
 from knnd import packing, wire
-from knnd.messages import RPCS, Neighbors, QueryResponse, Rpc
-from knnd.values import size_in_bytes, take
+from knnd.messages import RPCS, QueryResponse, Rpc
+from knnd.outputs import rows_of
+from knnd.values import size_in_bytes
 from knnd_server.api.access import Tokens
 from knnd_server.api.gate import Gate
 from knnd_server.service.service import Service
@@ -25,19 +26,12 @@ def _in_parts(answer: QueryResponse, plain: bool) -> Iterator[QueryResponse]:
         yield answer
         return
 
-    def cut(value: Any, rows: slice) -> Any:
-        if isinstance(value, Neighbors):
-            if answer.counts is not None:  # all the rows' neighbours, end to end
-                rows = slice(answer.counts[: rows.start].sum(), answer.counts[: rows.stop].sum())
-            return Neighbors(*(take(field, rows) for field in vars(value).values()))
-        return value[rows]
-
     *_, sample = by_row.values()
     count = len(getattr(sample, "ids", sample))
     step = max(count // parts, 1)
     for first in range(0, count, step):
-        fields = {name: cut(value, slice(first, first + step)) for name, value in by_row.items()}
-        yield dataclasses.replace(answer, classes=None if first else answer.classes, **fields)
+        part = rows_of(answer, slice(first, first + step))
+        yield dataclasses.replace(part, classes=None) if first else part
 
 
 def _replies(

@@ -27,7 +27,7 @@ class Metrics(Collector):
             buckets=_SECONDS,
             registry=registry,
         )
-        service.on_batch = prometheus.Histogram(
+        service.queries.on_batch = prometheus.Histogram(
             "knnd_batch_rows", "Rows searched together", buckets=_ROWS, registry=registry
         ).observe
         prometheus.ProcessCollector(registry=registry)

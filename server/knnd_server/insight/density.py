@@ -9,7 +9,7 @@ from knnd.values import Array
 from knnd_server.insight import windows
 from knnd_server.models.tags import Test
 from knnd_server.models.version import Version
-from knnd_server.search.engine import EVERY_ROW
+from knnd_server.search.indexes.base import EVERY_ROW
 from knnd_server.search.points import Points, frozen
 from knnd_server.search.threads import POOL
 

@@ -11,10 +11,10 @@ from typing import BinaryIO
 
 import numpy as np
 
+from knnd.combiner import Combiner
 from knnd.errors import Unavailable
 from knnd.messages import ModelInfo
 from knnd.values import Rows
-from knnd_server.models.combiner import Combiner
 from knnd_server.models.describe import describe
 from knnd_server.models.persistence import ModelFiles
 from knnd_server.models.recall import RecallMonitor

@@ -1,12 +1,14 @@
 """Applies a group of writes to a version. Nothing here touches the disk."""
 
+import collections
 import dataclasses
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
 
 from knnd.errors import InvalidInput
-from knnd.values import Array, Column, Rows, factorise
+from knnd.values import Array, Column, Rows, factorise, signature
 from knnd_server.limits import MAX_POINTS
 from knnd_server.models.schema import COUNTED, Schema
 from knnd_server.models.segment import Segment
@@ -89,16 +91,26 @@ def apply(version: Version, writes: list[Write]) -> Change:
             deleted.append(current.gather(rows, lambda segment: segment.sequence))
         return current.removing(rows)
 
+    alike = collections.defaultdict[Hashable, list[Write]](list)
     for write in writes:
         if write.rows is not None:
-            try:
-                first_id = counters.next_id if write.rows.ids is None else None
-                segment, schema, counters = admit(write.rows, schema, counters)
-            except InvalidInput as refusal:
-                write.refusal = refusal
+            alike[signature(write.rows)].append(write)
+    # Like writes are checked as one. A refused group is halved, until each at fault stands alone.
+    groups = list(alike.values())
+    while groups:
+        group, next_id = groups.pop(), counters.next_id
+        parts = [write.rows for write in group if write.rows is not None]
+        try:
+            segment, schema, counters = admit(Rows.join(parts), schema, counters)
+        except InvalidInput as refusal:
+            if len(group) == 1:
+                group[0].refusal = refusal
             else:
-                write.result = first_id
-                segments += [segment] if len(segment) else []
+                groups += group[len(group) // 2 :], group[: len(group) // 2]
+            continue
+        segments += [segment] if len(segment) else []
+        for write, part in zip(group, parts, strict=True):
+            write.result, next_id = next_id if part.ids is None else None, next_id + len(part)
     if segments:
         added = segments[0] if len(segments) == 1 else _last_of_each_id(Segment.join(segments))
         version = dataclasses.replace(version, counters=counters)

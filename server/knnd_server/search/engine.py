@@ -6,13 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from knnd.values import Array
-from knnd_server.search.indexes.base import Candidates, Index
+from knnd_server.search.indexes.base import EVERY_ROW, Candidates, Index
 from knnd_server.search.kernels.refine import refine
 from knnd_server.search.points import frozen
 from knnd_server.search.sparse_points import AnyPoints
 from knnd_server.search.threads import POOL
 
-EVERY_ROW = frozen(np.empty(0, np.bool_))
 _WIDENING = 8
 _FEW_PASS = 64  # where under one row in this many is allowed, refining them all beats an index
 _BLOCK_CANDIDATES = 1 << 21
@@ -68,7 +67,13 @@ def search(
     if passing * _FEW_PASS < len(points):
         index = rough = None
     mask = EVERY_ROW if allowed is None else frozen(allowed)
-    return _Search(points, index, k, mask, passing).run(queries, rough, 1)
+    order = index.arrangement(queries) if index and not rough else None
+    found = _Search(points, index, k, mask, passing).run(queries if order is None else queries[order], rough, 1)
+    if order is None:
+        return found
+    back = np.empty_like(order)
+    back[order] = np.arange(len(order))
+    return Found(found.rows.take(back, axis=0), found.distances.take(back, axis=0))
 
 
 @dataclass(slots=True)

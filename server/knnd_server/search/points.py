@@ -22,7 +22,7 @@ def frozen(array: Array) -> Array:
     flags = array.flags
     if flags.c_contiguous and flags.aligned and not flags.writeable:
         return array
-    view = np.require(array, requirements="CA").view()
+    view = np.require(array, requirements=["C", "A"]).view()
     view.flags.writeable = False
     return view
 
@@ -47,8 +47,9 @@ class Points:
         return len(self.values)
 
     def __getitem__(self, rows: slice | Array) -> "Points":
+        values = self.values[rows] if isinstance(rows, slice) else self.values.take(rows, axis=0)
         lengths = self.lengths[rows] if len(self.lengths) else NO_LENGTHS
-        return Points(frozen(self.values[rows]), self.metric, lengths)
+        return Points(frozen(values), self.metric, lengths)
 
     @staticmethod
     def join(parts: Sequence["Points"]) -> "Points":

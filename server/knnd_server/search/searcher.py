@@ -1,64 +1,67 @@
 """One set of points with its indexes: exact always, and approximate where a recall allows it."""
 
+import threading
+
 import numpy as np
 
 from knnd.settings import Settings
 from knnd.values import Array
 from knnd_server.search import indexes
 from knnd_server.search.calibration import Calibration, hold_out
+from knnd_server.search.copies import copy_ranks
 from knnd_server.search.engine import Found, search
-from knnd_server.search.indexes.base import Rough, State
+from knnd_server.search.indexes.base import Effort, Index, Rough, State
+from knnd_server.search.points import Points
 from knnd_server.search.sparse_points import AnyPoints
 
-_LEAST_CALIBRATED = (
-    2048  # points; fewer cannot spare enough queries, and are quick to search exactly
-)
-_LEAST_SHARE = (
-    0.7  # recall was calibrated with all rows allowed, and does not hold under heavy filters
-)
+_LEAST_CALIBRATED = 2048  # points; fewer cannot spare enough queries, and are quick to search exactly
+_LEAST_SHARE = 0.7  # recall is calibrated with all rows allowed, and fails under heavy filters
+_THIN_ENOUGH = 0.7  # the most of the rows that are worth a second index without the other copies
 
 
 def _part(state: State | None, prefix: str) -> State | None:
-    return {
-        n.removeprefix(prefix): a for n, a in (state or {}).items() if n.startswith(prefix)
-    } or None
+    return {n.removeprefix(prefix): a for n, a in (state or {}).items() if n.startswith(prefix)} or None
 
 
 class Searcher:
     def __init__(self, points: AnyPoints, settings: Settings, saved: State | None = None) -> None:
         self._points, self._settings = points, settings
-        exact, rough = indexes.recipes(settings, points)
-        plain = points.plain() if exact or rough else points
-        self._exact = exact and indexes.build(exact, plain, _part(saved, "exact."))
+        self._recipe, separate = indexes.recipes(settings, points)
+        plain = points.plain()
+        self._exact: Index | None = indexes.build(self._recipe, plain, _part(saved, "exact."))
         self._rough: Rough | None = None
-        if len(points) < _LEAST_CALIBRATED or self._exact is None:
+        self._ranks: Array | None = None
+        self._thinned: dict[int, tuple[Array, Points, Index | None] | None] = {}
+        self._thinning = threading.Lock()
+        if len(points) < _LEAST_CALIBRATED or not isinstance(points, Points):
             return
-        if rough:
+        self._ranks = copy_ranks(points)
+        if self._exact and separate:
             kept = _part(saved, "rough.")
             hidden = np.empty(0, np.int64) if kept else hold_out(points, self._exact)[1]
-            self._rough = indexes.build(rough, plain, kept, hidden)
+            self._rough = indexes.build(separate, plain, kept, hidden)
         elif isinstance(self._exact, Rough):
             self._rough = self._exact
-        else:
-            return
-        curve = saved["curve"].tobytes().decode() if saved and "curve" in saved else None
-        self._calibration = Calibration(points, self._exact, self._rough, settings.k, curve)
-        if self._rough.needs_held_out and curve is None:
-            self._calibration.seal()
-            self._rough.complete(plain)
-        self.expected_recall()
+        if self._exact and self._rough:
+            curve = saved["curve"].tobytes().decode() if saved and "curve" in saved else None
+            self._calibration = Calibration(points, self._exact, self._rough, settings.k, curve)
+            if self._rough.needs_held_out and curve is None:
+                self._calibration.seal()
+                self._rough.complete(plain)
+            self.expected_recall()
 
     def state(self) -> State:
         """What is worth keeping on disk."""
-        state = {f"exact.{n}": a for n, a in ((self._exact and self._exact.state()) or {}).items()}
+        own = self._exact.state() if self._exact else None
+        state = {f"exact.{name}": array for name, array in (own or {}).items()}
         if self._rough is not None:
-            if self._rough is not self._exact:
+            if not isinstance(self._rough, Index):
                 state |= {f"rough.{name}": array for name, array in self._rough.state().items()}
             state["curve"] = np.frombuffer(self._calibration.state().encode(), np.uint8)
         return state
 
     def expected_recall(self) -> float | None:
-        """On held-out points, at the model's own settings. None where an expert has set the effort."""
+        """On held-out points, at the model's own settings. None where an expert set the effort."""
         k, recall = self._settings.k, self._settings.recall
         if self._rough is None or recall == 1:
             return 1.0
@@ -67,29 +70,35 @@ class Searcher:
         choice = self._calibration.choose(k, recall, self._settings.index == "auto")
         return choice.recall if choice else 1.0
 
-    def search(
-        self, queries: AnyPoints, k: int, allowed: Array | None, recall: float | None
-    ) -> Found:
+    def _effort(self, rough: Rough, k: int, allowed: Array | None, recall: float | None) -> tuple[Effort | None, int]:
+        """How hard to look, and for how many. No effort means exactly."""
+        settings, target = self._settings, recall or self._settings.recall
+        if target == 1 or (allowed is not None and np.count_nonzero(allowed) < _LEAST_SHARE * len(allowed)):
+            return None, k
+        if not recall and (pinned := rough.pinned(k, settings)):
+            return pinned, k
+        choice = self._calibration.choose(k, target, settings.index == "auto")
+        return (choice.effort, choice.k) if choice else (None, k)
+
+    def _without_spare_copies(self, ranks: Array, k: int) -> tuple[Array, Points, Index | None] | None:
+        copies = 1 << max(k - 1, 7).bit_length()
+        with self._thinning:
+            if copies not in self._thinned:
+                rows, self._thinned[copies] = np.flatnonzero(ranks < copies), None
+                if len(rows) <= _THIN_ENOUGH * len(ranks):
+                    points = self._points[rows]
+                    self._thinned[copies] = rows, points, indexes.build(self._recipe, points.plain())
+            return self._thinned[copies]
+
+    def search(self, queries: AnyPoints, k: int, allowed: Array | None, recall: float | None) -> Found:
         """With no recall, at the model's own setting."""
-        settings, rough = self._settings, self._rough
-        target = recall or settings.recall
-        if (
-            rough
-            and target < 1
-            and (allowed is None or np.count_nonzero(allowed) >= _LEAST_SHARE * len(allowed))
-        ):
-            effort, wanted = None if recall else rough.pinned(k, settings), k
-            if effort is None and (
-                choice := self._calibration.choose(k, target, settings.index == "auto")
-            ):
-                effort, wanted = choice.effort, choice.k
-            if effort is not None:
-                found = search(
-                    self._points, self._exact, queries, wanted, allowed, rough.at(effort, wanted)
-                )
-                return (
-                    found
-                    if wanted == k
-                    else Found(found.rows[:, :k].copy(), found.distances[:, :k].copy())
-                )
+        if self._ranks is not None and allowed is None and (thinned := self._without_spare_copies(self._ranks, k)):
+            rows, points, index = thinned
+            found = search(points, index, queries, k, None)
+            return Found(rows[found.rows], found.distances)
+        if self._rough:
+            effort, wanted = self._effort(self._rough, k, allowed, recall)
+            if effort:
+                found = search(self._points, self._exact, queries, wanted, allowed, self._rough.at(effort, wanted))
+                return found if wanted == k else Found(found.rows[:, :k].copy(), found.distances[:, :k].copy())
         return search(self._points, self._exact, queries, k, allowed)

@@ -1,8 +1,10 @@
 """The one thread pool on which kernels run."""
 
+import contextlib
 import os
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -10,15 +12,28 @@ Result = TypeVar("Result")
 
 
 class _Role(threading.local):
-    background = False
+    alone = False
 
 
 _this_thread = _Role()
 
 
+@contextlib.contextmanager
+def working_alone() -> Iterator[None]:
+    """Keeps the calling thread's work to itself, where the other cores have enough to do."""
+    before, _this_thread.alone = _this_thread.alone, True
+    try:
+        yield
+    finally:
+        _this_thread.alone = before
+
+
 def work_in_background() -> None:
-    """Keeps the calling thread's work to itself from now on, leaving the pool to queries."""
-    _this_thread.background = True
+    """From now on the calling thread works alone, and gives way to queries."""
+    _this_thread.alone = True
+    if sys.platform == "linux":  # elsewhere a priority is the whole process's
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 10)
 
 
 def _usable_cores() -> int:
@@ -39,7 +54,7 @@ class Pool:
 
     def threads_here(self) -> int:
         """How many threads the calling thread's work may use."""
-        return 1 if _this_thread.background else self.size
+        return 1 if _this_thread.alone else self.size
 
     def map_blocks(
         self,

@@ -1,9 +1,7 @@
 """One query, from a request to its answer: validate, encode, search, then vote or average."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,14 +9,12 @@ import numpy as np
 from knnd.errors import EmptyModel, InvalidInput
 from knnd.messages import Neighbors, Output, QueryRequest, QueryResponse
 from knnd.settings import checked
-from knnd.values import Features, count_rows, take
+from knnd.values import Array, Features, count_rows, take
 from knnd_server.insight.calibrations import Calibrations
 from knnd_server.insight.density import Density
 from knnd_server.models.model import Model
-from knnd_server.models.recall import RecallMonitor
 from knnd_server.models.schema import CLASSIFICATION, REGRESSION, SEARCH
-from knnd_server.models.tags import Test, checked_tests
-from knnd_server.models.version import Version
+from knnd_server.models.tags import checked_tests
 from knnd_server.predict import conformal
 from knnd_server.search.engine import Found
 from knnd_server.search.sparse_points import AnyPoints
@@ -38,30 +34,8 @@ _NEEDS: dict[int, tuple[tuple[str, ...], int]] = {
     Output.WITHIN: (_ANY_TASK, 0),
 }
 _VOTED = {Output.PREDICTION, Output.PROBABILITIES, Output.SET, Output.INTERVAL}
+_BY_CLASS = {Output.PROBABILITIES, Output.SET}
 _CALIBRATED = {Output.SET, Output.INTERVAL, Output.NOVELTY}
-
-
-@dataclass(frozen=True)
-class Search:
-    """Queries that agree on all of this can be searched as one batch."""
-
-    version: Version
-    k: int
-    tests: tuple[Test, ...]
-    recall: float | None
-    monitor: RecallMonitor
-
-    def run(self, batches: list[AnyPoints]) -> list[Found]:
-        queries = batches[0].join(batches)
-        found = self.version.search(queries, self.k, self.tests, self.recall)
-        if (self.recall or self.version.schema.settings.recall) < 1:
-            self.monitor.offer(
-                queries, found, lambda some: self.version.search(some, self.k, self.tests)
-            )
-        if len(batches) == 1:
-            return [found]
-        ends = itertools.accumulate(map(len, batches), initial=0)
-        return [found[first:last] for first, last in itertools.pairwise(ends)]
 
 
 def _checked_outputs(request: QueryRequest, task: str) -> set[int]:
@@ -85,58 +59,46 @@ def _checked_outputs(request: QueryRequest, task: str) -> set[int]:
 class Question:
     """A checked request, bound to one version for all of its rows."""
 
-    def __init__(
-        self,
-        model: Model,
-        request: QueryRequest,
-        find: Callable[[Search, AnyPoints], Found],
-        calibrations: Calibrations,
-    ) -> None:
+    def __init__(self, model: Model, request: QueryRequest, calibrations: Calibrations) -> None:
         version = self._version = model.version
-        schema, self._request, self._find = version.schema, request, find
-        given = checked({"k": request.k, "weights": request.weights, "recall": request.recall})
-        tests = checked_tests(request.where, schema.tag_kinds) if request.where else ()
+        schema, self._request, self._monitor = version.schema, request, model.recall
+        checked({"k": request.k, "weights": request.weights, "recall": request.recall})
+        k = self._k = request.k or schema.settings.k
+        self._weighting = request.weights or schema.settings.weights
+        tests = self._tests = checked_tests(request.where, schema.tag_kinds) if request.where else ()
         outputs = self._outputs = _checked_outputs(request, schema.task)
-        self._k, self._weighting = (
-            given.get("k", schema.settings.k),
-            given.get("weights", schema.settings.weights),
-        )
-        width = max(self._k, *(_NEEDS[output][1] for output in outputs))
-        self._search = Search(version, width, tests, request.recall, model.recall)
+        self._width = max(k, *[_NEEDS[output][1] for output in outputs])
         if outputs & _CALIBRATED:
-            self._conformal = calibrations.get(
-                model, version, self._k, self._weighting, tests, request.recall
-            )
+            self._conformal = calibrations.get(model, version, k, self._weighting, tests, request.recall)
         if Output.DENSITY in outputs:
-            self._density = Density(
-                version, tests, request.method or "gaussian", request.bandwidth, self._k
-            )
-        self._classes_key = request.classes_key
-        self._answered = 0
-
-    def row_bytes(self) -> int:
+            self._density = Density(version, tests, request.method or "gaussian", request.bandwidth, k)
+        self._classes_key, self._answered = request.classes_key, 0
+        per_neighbor = 24 + 8 * math.prod(schema.outputs)
+        by_class = 8 * len(version.label_counts) if outputs & _BY_CLASS else 0
+        self.row_bytes = per_neighbor * max(min(self._width, version.counters.count), 1) + by_class
         """Roughly what one row's answer takes, while it is worked out and in the reply."""
-        version = self._version
-        per_neighbor = 24 + 8 * math.prod(version.schema.outputs)
-        by_class = Output.PROBABILITIES in self._outputs or Output.SET in self._outputs
-        return (
-            per_neighbor * max(min(self._search.k, version.counters.count), 1)
-            + 8 * len(version.label_counts) * by_class
-        )
 
-    def answers(self, features: Features | None) -> Iterator[QueryResponse]:
+    def _find(self, queries: AnyPoints, k: int) -> Found:
+        version, tests, recall = self._version, self._tests, self._request.recall
+        found = version.search(queries, k, tests, recall)
+        if (recall or version.schema.settings.recall) < 1:
+            self._monitor.offer(queries, found, lambda some: version.search(some, k, tests))
+        return found
+
+    def answers(self, features: Features | None, on_batch: Callable[[int], object]) -> Iterator[QueryResponse]:
         """Answers for the next rows, a bounded piece at a time."""
         if features is None:
             raise InvalidInput("a query needs points")
         version, count = self._version, count_rows(features)
         encoding, scratch = version.schema.encoding, version.parts[0].segment.points.scratch
-        step = max(min(_PIECE_BYTES // (self.row_bytes() + scratch), _PIECE_ROWS), 1)
+        step = max(min(_PIECE_BYTES // (self.row_bytes + scratch), _PIECE_ROWS), 1)
         for first in range(0, max(count, 1), step):
             piece = features if count <= step else take(features, slice(first, first + step))
             queries = encoding.encode(
                 encoding.select(piece, self._answered), self._answered
             ).as_queries()
             self._answered += len(queries)
+            on_batch(len(queries))
             fields = (
                 self._within(queries) if Output.WITHIN in self._outputs else self._fields(queries)
             )
@@ -162,7 +124,7 @@ class Question:
             fields["log_density"] = self._density.logs(queries)
             if len(outputs) == 1:
                 return fields
-        found = self._find(self._search, queries)
+        found = self._find(queries, self._width)
         if Output.NEIGHBORS in outputs:
             fields["neighbors"] = self._neighbors(found[:, : self._k])
         if Output.NOVELTY in outputs:
@@ -171,7 +133,7 @@ class Question:
             return fields
         if len(found.rows) and not found.rows.size:
             cause = (
-                "no point passes the filter" if self._search.tests else "the model has no points"
+                "no point passes the filter" if self._tests else "the model has no points"
             )
             raise EmptyModel(f"there is nothing to predict from: {cause}")
         near, coverage = version.neighborhoods(found), self._request.coverage or 0.9
@@ -190,14 +152,11 @@ class Question:
 
     def _within(self, queries: AnyPoints) -> dict[str, Any]:
         """Asks for ever more neighbours, until the last is outside the radius or one past the limit."""
-        search, radius, pending, k = self._search, self._request.radius, np.arange(len(queries)), 2
-        rounds = []
+        radius, pending, k = self._request.radius, np.arange(len(queries)), 2
+        rounds: list[tuple[Array, ...]] = []
         while len(pending) or not rounds:
             k = min(8 * k, self._k + 1)
-            found = self._find(
-                Search(search.version, k, search.tests, search.recall, search.monitor),
-                queries[pending],
-            )
+            found = self._find(queries[pending], k)
             inside = found.distances <= radius
             again = (inside.sum(axis=1) == k) & (k <= self._k)
             owners, ranks = np.nonzero(inside & ~again[:, None])

@@ -3,8 +3,7 @@
 import contextlib
 import dataclasses
 import re
-import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,29 +11,21 @@ import numpy as np
 
 from knnd import messages as m
 from knnd.errors import InvalidInput, NotFound, ReadOnly, show_all
-from knnd.outputs import merge
 from knnd.settings import INDEX_OPTIONS, Settings, checked
-from knnd.values import Rows, count_rows
+from knnd.values import Rows
 from knnd_server.insight import editing, evaluation, trials, tuning
-from knnd_server.insight.calibrations import Calibrations
-from knnd_server.limits import MAX_HELD_OUT, MAX_REPLY_BYTES, MemoryBudget, in_units
+from knnd_server.limits import MAX_HELD_OUT, MemoryBudget
 from knnd_server.models.catalog import Catalog, check_name
-from knnd_server.models.combiner import Combiner
 from knnd_server.models.model import Retired
 from knnd_server.models.schema import Schema
 from knnd_server.models.tags import checked_tests
 from knnd_server.models.version import Version
 from knnd_server.models.writes import Write, first_version
 from knnd_server.search import indexes
-from knnd_server.search.engine import Found
-from knnd_server.search.sparse_points import AnyPoints
-from knnd_server.search.threads import POOL
-from knnd_server.service.questions import Question, Search
+from knnd_server.service.queries import Queries
 from knnd_server.service.sharded_fit import fit_sharded
 from knnd_server.service.uploads import first_of, gathered_ids, gathered_rows, pieces_of
 
-_SMALL_BATCH = 16  # rows; such requests are merged with others, and never queue behind large ones
-_LARGE_AT_ONCE = 2
 _READ_BYTES = 2 << 20
 
 
@@ -43,11 +34,8 @@ class Service:
 
     def __init__(self, catalog: Catalog, max_memory: int | None = None) -> None:
         self.catalog = catalog
-        self.on_batch: Callable[[int], object] = lambda rows: None
+        self.queries = Queries(catalog)
         self._budget = MemoryBudget(max_memory, self._held)
-        self._small = Combiner(self._search_together, lanes=POOL.size)
-        self._calibrations = Calibrations()
-        self._large = threading.Semaphore(_LARGE_AT_ONCE)
         self._methods = {
             rpc.name: getattr(self, re.sub(r"(?<=.)([A-Z])", r"_\1", rpc.name).lower())
             for rpc in m.RPCS
@@ -132,33 +120,10 @@ class Service:
     # Queries
 
     def query(self, request: m.QueryRequest) -> m.QueryResponse:
-        question = Question(
-            self.catalog.get(request.model), request, self._find, self._calibrations
-        )
-        size = 0 if request.points is None else question.row_bytes() * count_rows(request.points)
-        if size > MAX_REPLY_BYTES:
-            raise InvalidInput(
-                f"the reply would take about {in_units(size)}, and one message is limited to "
-                f"{in_units(MAX_REPLY_BYTES)}; use StreamQuery, or fewer rows"
-            )
-        return merge(list(question.answers(request.points)))  # type: ignore[no-any-return]
+        return self.queries.answer(request)
 
-    def stream_query(
-        self, first: m.QueryRequest, stream: Iterable[Any]
-    ) -> Iterator[m.QueryResponse]:
-        question = Question(self.catalog.get(first.model), first, self._find, self._calibrations)
-        for request in stream:
-            yield from question.answers(request.points)
-
-    def _find(self, search: Search, queries: AnyPoints) -> Found:
-        if len(queries) <= _SMALL_BATCH:
-            return self._small.submit(search, queries)
-        with self._large:
-            return self._search_together(search, [queries])[0]
-
-    def _search_together(self, search: Search, batches: list[AnyPoints]) -> list[Found]:
-        self.on_batch(sum(map(len, batches)))
-        return search.run(batches)
+    def stream_query(self, first: m.QueryRequest, stream: Iterable[Any]) -> Iterator[m.QueryResponse]:
+        return self.queries.stream(first, stream)
 
     # Insight
 

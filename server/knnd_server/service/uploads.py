@@ -26,7 +26,7 @@ def first_of(requests: Iterable[Any]) -> tuple[Any, Iterator[Any]]:
     raise InvalidInput("the stream holds no message")
 
 
-def _counted(parts: Iterable[Any], total: int) -> Iterator[Any]:
+def _counted(parts: Iterable[Any], total: int, declared: bool) -> Iterator[Any]:
     """gRPC can report a broken stream as a finished one, so only the count proves it whole."""
     received = 0
     for part in parts:
@@ -36,6 +36,8 @@ def _counted(parts: Iterable[Any], total: int) -> Iterator[Any]:
         if received > total:
             raise InvalidInput(f"the stream holds more rows than its total_rows of {total}")
         yield part
+        if declared and received == total:  # waiting for the stream to end would cost a round trip
+            return
     if received < total:
         raise InvalidInput(f"the stream ended after {received} of its {total} rows")
 
@@ -87,7 +89,7 @@ def gathered_rows(first: Any, requests: Iterable[Any], budget: MemoryBudget) -> 
         # A matrix is filled in place, so that it is never held twice.
         matrix = np.empty((total, points.shape[1]), kernel_type(points.dtype)) if dense else None
         parts, filled = [], 0
-        for part in _counted((request.rows for request in requests), total):
+        for part in _counted((request.rows for request in requests), total, bool(first.total_rows)):
             part.check_lengths()
             if _layout(part) != layout or (dense and part.points.dtype != points.dtype):
                 raise InvalidInput(
@@ -111,7 +113,7 @@ def pieces_of(first: Any, requests: Iterable[Any], budget: MemoryBudget) -> Iter
     """An upload's rows as they come, for a model that keeps only their ids, answers and tags here."""
     total = _total(first, first.rows)
     with budget.reserve(total * _HELD_PER_ROW):
-        for part in _counted((request.rows for request in requests), total):
+        for part in _counted((request.rows for request in requests), total, bool(first.total_rows)):
             part.check_lengths()
             if _layout(part) != _layout(first.rows):
                 raise InvalidInput(
@@ -123,7 +125,7 @@ def pieces_of(first: Any, requests: Iterable[Any], budget: MemoryBudget) -> Iter
 def gathered_ids(first: Any, requests: Iterable[Any], budget: MemoryBudget) -> Column:
     total = _total(first, first.ids)
     with budget.reserve(total * _HELD_PER_ROW):
-        parts = list(_counted((request.ids for request in requests), total))
+        parts = list(_counted((request.ids for request in requests), total, bool(first.total_rows)))
         if any(part.ndim != 1 for part in parts):
             raise InvalidInput("ids must have one dimension")
         return join(parts)  # type: ignore[no-any-return]

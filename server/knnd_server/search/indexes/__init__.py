@@ -9,50 +9,35 @@ from knnd.settings import Settings
 from knnd_server.search.indexes import devices
 from knnd_server.search.indexes.base import Recipe, State
 from knnd_server.search.kernels.jit import BUILD
-from knnd_server.search.points import Points
 from knnd_server.search.sparse_points import AnyPoints, SparsePoints
 
 _GPU_VALUES = 1 << 24  # under this many, the CPU is done in the time that launches and copies take
-_EUCLIDEAN = ("euclidean", "cosine", "haversine")
+_FEW = 16  # dimensions; trees and boxes then skip nearly everything, which a GPU cannot
 
 
 @dataclass(frozen=True)
 class Kind:
-    classes: dict[str, str]
-    """For each metric served, the module and class that serve it. "" refines every row."""
-    library: str = "numba"
+    path: str
+    """The module, and the class or function in it that makes the index."""
+    metrics: tuple[str, ...]
+    """Those that it serves besides the euclidean ones."""
+    library: str
     expert: tuple[str, ...] = ()
     """Where it can only approximate: the setting that shapes it, then those that set its effort."""
 
+    def serves(self, metric: str) -> bool:
+        return metric in ("euclidean", "cosine", "haversine", *self.metrics)
 
-def _serving(path: str, *metrics: str) -> dict[str, str]:
-    return dict.fromkeys((*_EUCLIDEAN, *metrics), path)
 
-
-_UNSCREENED = dict.fromkeys(("chebyshev", "minkowski", "hamming"), "")
-_SPARSE = _serving("inverted.InvertedIndex", "manhattan") | _UNSCREENED
 KINDS = {
-    "scan": Kind(_serving("scan.ScanIndex") | {"manhattan": "grid.GridIndex"} | _UNSCREENED),
-    "kdtree": Kind(_serving("kdtree.TreeIndex", "manhattan", "chebyshev", "minkowski"), "scipy"),
-    "faiss-flat": Kind(_serving("faiss_flat.FlatIndex", "manhattan"), "faiss"),
-    "torch": Kind(_serving("gpu.index.TorchIndex", "manhattan"), "torch"),
-    "faiss-lsh": Kind(_serving("faiss_rough.LshIndex"), "faiss", ("nbits", "candidates")),
-    "faiss-hnsw": Kind(
-        _serving("faiss_rough.HnswIndex", "manhattan"),
-        "faiss",
-        ("hnsw_m", "ef_search", "candidates"),
-    ),
-    "faiss-ivf": Kind(_serving("faiss_rough.IvfIndex"), "faiss", ("nlist", "nprobe", "candidates")),
+    "scan": Kind("screens.scan_for", ("manhattan", "chebyshev", "minkowski", "hamming"), "numba"),
+    "kdtree": Kind("kdtree.TreeIndex", ("manhattan", "chebyshev", "minkowski"), "scipy"),
+    "faiss-flat": Kind("faiss_flat.FlatIndex", ("manhattan",), "faiss"),
+    "torch": Kind("gpu.index.TorchIndex", ("manhattan",), "torch"),
+    "faiss-lsh": Kind("faiss_rough.LshIndex", (), "faiss", ("nbits", "candidates")),
+    "faiss-hnsw": Kind("faiss_rough.HnswIndex", ("manhattan",), "faiss", ("hnsw_m", "ef_search", "candidates")),
+    "faiss-ivf": Kind("faiss_rough.IvfIndex", (), "faiss", ("nlist", "nprobe", "candidates")),
 }
-
-
-def _tree_wins(points: Points) -> bool:
-    """A tree's work grows exponentially with the dimensions; the scan's, with the points."""
-    name, dimensions = points.metric.name, points.metric.plain_width(points.dimensions)
-    if name in _UNSCREENED:
-        return name != "hamming" and dimensions <= 16
-    always, factor = (3, 10) if name == "manhattan" else (4, 60)
-    return dimensions <= always or len(points) >= factor * 6 ** min(dimensions, 20)
 
 
 def check(settings: Settings, points: AnyPoints) -> None:
@@ -67,8 +52,8 @@ def check(settings: Settings, points: AnyPoints) -> None:
         raise InvalidInput(f"the torch index needs torch; {devices.INSTALL_TORCH}")
     if isinstance(points, SparsePoints) and name not in ("auto", "scan"):
         raise InvalidInput(f"the {name} index cannot serve text or sparse points; use auto or scan")
-    if name != "auto" and metric not in KINDS[name].classes:
-        able = ", ".join(other for other, kind in KINDS.items() if metric in kind.classes)
+    if name != "auto" and not KINDS[name].serves(metric):
+        able = ", ".join(other for other, kind in KINDS.items() if kind.serves(metric))
         raise InvalidInput(f"the {name} index cannot serve the {metric} metric; use auto, {able}")
     for option in dict.fromkeys(option for kind in KINDS.values() for option in kind.expert):
         if getattr(settings, option) and (name == "auto" or option not in KINDS[name].expert):
@@ -81,31 +66,23 @@ def choose(settings: Settings, points: AnyPoints) -> Recipe:
     name, device = settings.index, settings.device
     if isinstance(points, SparsePoints):
         return Recipe("scan")
-    tree = _tree_wins(points)
+    few = points.metric.plain_width(points.dimensions) <= _FEW
     if name == "auto" and device == "auto":
-        wants_gpu = not tree and points.size >= _GPU_VALUES
+        wants_gpu = not few and points.size >= _GPU_VALUES
     else:
         wants_gpu = name in ("auto", "torch") and device != "cpu"
     device = "cuda" if device == "auto" else device
-    if wants_gpu and points.metric.name in KINDS["torch"].classes and devices.usable(device):
+    if wants_gpu and KINDS["torch"].serves(points.metric.name) and devices.usable(device):
         return Recipe("torch", device)
     if name == "auto" or (name == "torch" and not devices.has_torch()):
-        name = "kdtree" if tree else "scan"
+        name = "kdtree" if few and points.metric.name == "minkowski" else "scan"
     return Recipe(name, size=sum(getattr(settings, option) for option in KINDS[name].expert[:1]))
 
 
-def _path(recipe: Recipe, points: AnyPoints) -> str:
-    return (_SPARSE if isinstance(points, SparsePoints) else KINDS[recipe.name].classes)[
-        points.metric.name
-    ]
-
-
-def recipes(settings: Settings, points: AnyPoints) -> tuple[Recipe | None, Recipe | None]:
-    """The exact index, if the metric has one, and any separate approximate one."""
+def recipes(settings: Settings, points: AnyPoints) -> tuple[Recipe, Recipe | None]:
+    """The exact index, and any separate approximate one."""
     chosen = choose(settings, points)
-    if KINDS[chosen.name].expert:
-        return choose(Settings(device="cpu"), points), chosen
-    return (chosen if _path(chosen, points) else None), None
+    return (Recipe("scan"), chosen) if KINDS[chosen.name].expert else (chosen, None)
 
 
 def cache_key(settings: Settings, points: AnyPoints) -> str:
@@ -116,8 +93,8 @@ def cache_key(settings: Settings, points: AnyPoints) -> str:
 
 
 def build(recipe: Recipe, points: AnyPoints, saved: State | None = None, *extra: Any) -> Any:
-    """An `Index` or a `Rough`, over plain points."""
-    module, name = _path(recipe, points).rsplit(".", 1)
+    """An `Index`, a `Rough` or None, over plain points."""
+    module, name = KINDS[recipe.name].path.rsplit(".", 1)
     return getattr(importlib.import_module(f"{__name__}.{module}"), name)(
         points, recipe, saved, *extra
     )

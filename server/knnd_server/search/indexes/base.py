@@ -8,11 +8,12 @@ import numpy as np
 
 from knnd.settings import Settings
 from knnd.values import Array
-from knnd_server.search.points import Points
+from knnd_server.search.points import Points, frozen
 
 State = dict[str, Array]
 Effort = tuple[float, ...]
 """How hard an approximate index looks. What the numbers mean is its own affair."""
+EVERY_ROW = frozen(np.empty(0, np.bool_))
 _NO_BOUNDS = np.empty((0, 0), np.float32)
 _ANY_ORDER = np.empty(0, np.int32)
 
@@ -96,6 +97,10 @@ class Index(ABC):
     def width(self, k: int, share: float) -> int:
         """How many candidates to ask for first, when this share of the rows is allowed."""
         return k + 4 + k // 4
+
+    def arrangement(self, queries: Points) -> Array | None:
+        """An order in which a large batch of queries would find more of the index in the cache."""
+        return None
 
     def state(self) -> State | None:
         """Arrays worth keeping on disk, because they are slow to compute."""

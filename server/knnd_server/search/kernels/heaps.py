@@ -50,6 +50,19 @@ def keep_first(keys: Array, items: Array, size: int, key: Any, item: Any) -> int
     return size
 
 
+@inlined
+def keep_sorted(keys: Array, items: Array, size: int, key: Any, item: Any) -> int:
+    """As `keep_first`, for an ascending list. Quicker for few pairs that come nearly in order."""
+    at = size
+    while at > 0 and before(key, item, keys[at - 1], items[at - 1]):
+        if at < len(keys):
+            keys[at], items[at] = keys[at - 1], items[at - 1]
+        at -= 1
+    if at < len(keys):
+        keys[at], items[at] = key, item
+    return min(size + 1, len(keys))
+
+
 @inner
 def sort(keys: Array, items: Array, size: int) -> None:
     """Turns a heap into ascending order, in place."""

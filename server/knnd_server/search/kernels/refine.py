@@ -15,6 +15,7 @@ from knnd_server.search.kernels.sparse import sparse_distance
 
 # Covers the rounding of a true distance itself, so that a tie is never taken for a clear gap.
 _MARGIN = 1 + 1e-9
+_LISTED = 256
 
 
 @inlined
@@ -86,6 +87,7 @@ def refine(
     rows, distances = np.empty((count, k), np.int64), np.empty((count, k))
     unsettled, pending = np.empty(count, np.int64), 0
     query, last = np.empty(columns), candidates.shape[1] - 1
+    listed = k <= (_LISTED if len(bounds) else _LISTED // 8)  # or else a heap
     for turn in range(count):
         q = order[turn] if len(order) else turn
         load(rule, asked[0], asked[1], q, query)
@@ -104,10 +106,15 @@ def refine(
                 )
             found = measure(rule, (asked[0], asked[1], q, query), stored, row, ahead, limit)
             if found <= limit:
-                size = heaps.keep_first(keys, items, size, found, np.int64(row))
+                if listed:
+                    size = heaps.keep_sorted(keys, items, size, found, np.int64(row))
+                else:
+                    size = heaps.keep_first(keys, items, size, found, np.int64(row))
                 if size == k:
-                    limit, reach = keys[0], _reach(rule.code, keys[0])
-        heaps.sort(keys, items, size)
+                    limit = keys[k - 1 if listed else 0]
+                    reach = _reach(rule.code, limit)
+        if not listed:
+            heaps.sort(keys, items, size)
         if size < k or not floors[own] * unit > reach:
             unsettled[pending] = q
             pending += 1

@@ -20,8 +20,10 @@ from knnd_server.search.kernels.shortlists import (
     open_lists,
     to_bits,
 )
+from knnd_server.search.kernels.vectors import prefetch
 
 _VISITORS = 128  # queries that go through a cell together, so that their codes stay in the cache
+_AHEAD = 2  # tiles
 _NEAR = 6  # cells visited in order of distance; after them the radius is close to final
 
 
@@ -105,6 +107,29 @@ def _set_radius(terms: Array, q: int, radius: float, effort: Effort) -> None:
     terms[q, screen.HALF_SQUARE] = np.float32(0.5) * radius * radius
 
 
+@inlined
+def _reaching(tiles: Tiles, effort: Effort, cell: int, queries: Queries, lists: Shortlists, asking: Array, out: Array) -> int:
+    """Lists those of the asking queries whose radius reaches into a cell that they have not visited."""
+    reach = np.float32(tiles.spreads[cell] * effort.cells if effort.cells < 1 else tiles.radii[cell])
+    count = 0
+    for q in asking:
+        out[count] = q
+        count += queries.to_cells[q, cell] <= (lists.radii[q] + reach) ** 2
+    return count
+
+
+@inlined
+def _fetch(tiles: Tiles, tile: int, stages: int) -> None:
+    """Asks the cache for a tile. It lies in too many short runs for the CPU to foresee them."""
+    slots, slot = len(tiles.rows), min(tile * TILE, len(tiles.rows) - TILE)
+    for term in range(codes.STAGES + 2 * stages):
+        prefetch(tiles.terms[term], slot)
+    for stage in range(stages):
+        first, width = tiles.edges[stage], tiles.edges[stage + 1] - tiles.edges[stage]
+        for line in range(0, TILE * width, 64):
+            prefetch(tiles.codes, first * slots + slot * width + line)
+
+
 @inner
 def _visit(
     tiles: Tiles,
@@ -116,17 +141,9 @@ def _visit(
     lists: Shortlists,
     survivors: tuple[Array, Array, Array],
 ) -> None:
-    """Screens one cell for those of the listed queries whose radius reaches into it."""
-    terms, points = queries.coded[1], tiles.terms
-    reach = np.float32(
-        tiles.spreads[cell] * effort.cells if effort.cells < 1 else tiles.radii[cell]
-    )
-    last_tail, count = codes.STAGES + 2 * effort.stages - 1, 0
-    for q in visitors:
-        to_cell = queries.to_cells[q, cell]
-        visitors[count] = q
-        count += to_cell <= (lists.radii[q] + reach) ** 2
-    live, masks, partials = survivors
+    terms, points, count = queries.coded[1], tiles.terms, len(visitors)
+    last_tail = codes.STAGES + 2 * effort.stages - 1
+    (live, masks, partials), depth = survivors, 1
     for first in range(0, count, _VISITORS):
         group = visitors[first : min(first + _VISITORS, count)]
         for q in group:
@@ -134,7 +151,10 @@ def _visit(
             queries.to_cells[q, cell] = np.inf
             _set_radius(terms, q, lists.radii[q], effort)
         for tile in range(tiles.starts[cell], tiles.starts[cell + 1]):
-            for at in range(screen.screen_tile(tiles, tile, queries.coded, group, survivors)):
+            if first == 0:
+                _fetch(tiles, tile + _AHEAD, depth)
+            lasting, depth = screen.screen_tile(tiles, tile, queries.coded, group, survivors)
+            for at in range(lasting):
                 q, mask = live[at], masks[at]
                 while mask:
                     lane = trailing_zeros(mask)
@@ -218,17 +238,15 @@ def scan(
     near = min(_NEAR, cells)
     nearest = _nearest_cells(queries.to_cells, cells, near)
     order, _ = _group_by_cell(nearest[:, :1], cells)
-    for first, last in ((0, 1), (1, near)):
-        visitors, bounds = _group_by_cell(nearest[:, first:last], cells)
+    everyone, visitors = np.arange(count).astype(np.int32), np.empty(count, np.int32)
+    # Three rounds: each query's own cell, its next nearest ones, and all that it still reaches.
+    for first, last in ((0, 1), (1, near), (near, near)):
+        wanting, bounds = _group_by_cell(nearest[:, first:last], cells)
         for cell in range(cells):
-            if bounds[cell] < bounds[cell + 1]:
-                wanting = visitors[bounds[cell] : bounds[cell + 1]]
-                _visit(tiles, effort, cell, wanting, queries, allowed, lists, survivors)
-    everyone = np.empty(count, np.int32)
-    for cell in range(cells):
-        for q in range(count):
-            everyone[q] = q
-        _visit(tiles, effort, cell, everyone, queries, allowed, lists, survivors)
+            asking = wanting[bounds[cell] : bounds[cell + 1]] if first < last else everyone
+            reaching = _reaching(tiles, effort, cell, queries, lists, asking, visitors)
+            if reaching > 0:
+                _visit(tiles, effort, cell, visitors[:reaching], queries, allowed, lists, survivors)
 
     floors = np.empty(count)
     close_lists(lists, floors)

@@ -126,8 +126,8 @@ def screen_tile(
     coded: tuple[Array, Array, Array],
     visitors: Array,
     survivors: tuple[Array, Array, Array],
-) -> int:
-    """Runs the visiting queries through a tile's stages, and returns how many last to the end.
+) -> tuple[int, int]:
+    """Runs the visiting queries through a tile's stages: how many last, and how many stages ran.
 
     `coded` holds the queries' codes, terms and opening sums. `survivors` gets each lasting query,
     the bit mask of its points in play, and its partial sums; they need GROUP spare places.
@@ -174,5 +174,5 @@ def screen_tile(
                 kept = _next_one(points, queries, lists, at, kept)
         count = kept
         if count == 0:
-            break
-    return count
+            return 0, stage + 1
+    return count, openings.shape[1]

@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
+from numba import types
 from numba.core import cgutils
+from numba.extending import intrinsic
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
@@ -124,3 +126,8 @@ def emitted(signature: Any, body: Callable[..., Any]) -> tuple[Any, Callable[...
         return context.get_dummy_value() if result is None else result
 
     return signature, generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def prefetch(_: Any, array: Any, at: Any) -> Any:
+    return emitted(types.none(array, types.int64), Emitter.prefetch)

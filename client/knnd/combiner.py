@@ -10,6 +10,10 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+MOST = 256
+"""Items in one batch."""
+
+
 class _Ticket:
     """One caller's place in a queue."""
 
@@ -72,7 +76,7 @@ class Combiner(Generic[Key, Item, Result]):
             for ticket in batch:
                 ticket.error = error
         with self._lock:
-            following, queue.waiting = queue.waiting, []
+            following, queue.waiting = queue.waiting[:MOST], queue.waiting[MOST:]
             queue.running -= not following
             if not queue.running:
                 del self._queues[key]

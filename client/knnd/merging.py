@@ -1,0 +1,64 @@
+"""Several small requests as one. A client does this for its callers, and a server for its clients."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from knnd.errors import EmptyModel, InvalidInput
+from knnd.messages import QueryRequest, UpsertPointsRequest, UpsertPointsResponse
+from knnd.outputs import rows_of
+from knnd.values import Features, Rows, count_rows, join, signature, size_in_bytes
+
+_SMALL_ROWS, _SMALL_BYTES = 16, 1 << 17
+REFUSALS = (InvalidInput, EmptyModel)
+"""When a merged request meets one of these, its parts are sent again alone, and fail alone."""
+
+
+def _small(points: Features) -> bool:
+    return 0 < count_rows(points) <= _SMALL_ROWS and size_in_bytes(points) <= _SMALL_BYTES
+
+
+def likeness(request: Any) -> Hashable | None:
+    """Equal for small requests that can be merged. None for any other."""
+    if type(request) is UpsertPointsRequest and request.rows is not None:
+        return (request.model, signature(request.rows)) if _small(request.rows.points) else None
+    if type(request) is not QueryRequest or request.points is None or not _small(request.points):
+        return None
+    where = tuple(
+        (each.tag, each.test, signature(each.values), repr(each.values is None or each.values.tolist()))
+        for each in request.where
+    )
+    return tuple((vars(request) | {"points": signature(request.points), "where": where}).values())
+
+
+def joined(requests: list[Any]) -> Any:
+    first = requests[0]
+    if len(requests) == 1:
+        return first
+    if isinstance(first, QueryRequest):
+        return dataclasses.replace(first, points=join([request.points for request in requests]))
+    rows = Rows.join([request.rows for request in requests])
+    return UpsertPointsRequest(first.model, rows, len(rows), first.request_id)
+
+
+def parted(requests: list[Any], reply: Any) -> list[Any]:
+    """The reply to `joined(requests)`, as one for each."""
+    if len(requests) == 1:
+        return [reply]
+    querying = isinstance(requests[0], QueryRequest)
+    sizes = (count_rows(each.points if querying else each.rows.points) for each in requests)
+    spans = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    if querying:
+        return [rows_of(reply, slice(*span)) for span in spans]
+    return [UpsertPointsResponse(None if reply.first_id is None else reply.first_id + start) for start, _ in spans]
+
+
+def together(requests: list[Any], send: Callable[[Any], Any]) -> list[Any]:
+    """Each one's reply, or None where it must be sent alone."""
+    try:
+        return parted(requests, send(joined(requests)))
+    except REFUSALS:
+        if len(requests) == 1:
+            raise
+        return [None] * len(requests)

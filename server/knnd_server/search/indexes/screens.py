@@ -1,0 +1,35 @@
+"""Which form the `scan` index takes, for given points."""
+
+from knnd_server.search.indexes.base import Index, Recipe, State
+from knnd_server.search.indexes.boxes import BoxIndex
+from knnd_server.search.indexes.grid import GridIndex
+from knnd_server.search.indexes.inverted import InvertedIndex
+from knnd_server.search.indexes.scan import ScanIndex
+from knnd_server.search.sparse_points import AnyPoints, SparsePoints
+
+_ALWAYS_BOXES, _EVER_BOXES, _CHEBYSHEV_BOXES = 5, 20, 128  # dimensions
+
+
+def _boxes_win(boxes: BoxIndex, points: AnyPoints) -> bool:
+    """Their work depends on how many dimensions the points really fill, so it is counted.
+
+    The costs are nanoseconds on one core; only their ratios matter.
+    """
+    opened = boxes.runs_opened(points[points.reserved[:100]].as_queries())
+    return opened * (25 + 3 * points.dimensions) < 2000 + 0.25 * len(points)
+
+
+def scan_for(points: AnyPoints, recipe: Recipe, saved: State | None) -> Index | None:
+    """None where the metric has no screen, and every row is refined."""
+    metric = points.metric.name
+    if metric in ("minkowski", "hamming"):
+        return None
+    if isinstance(points, SparsePoints):
+        return None if metric == "chebyshev" else InvertedIndex(points, recipe, saved)
+    if metric == "chebyshev":
+        return BoxIndex(points, recipe, saved) if points.dimensions <= _CHEBYSHEV_BOXES else None
+    if points.dimensions <= _EVER_BOXES and saved is None:
+        boxes = BoxIndex(points, recipe, saved)
+        if points.dimensions <= _ALWAYS_BOXES or _boxes_win(boxes, points):
+            return boxes
+    return (GridIndex if metric == "manhattan" else ScanIndex)(points, recipe, saved)

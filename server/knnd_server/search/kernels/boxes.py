@@ -1,0 +1,156 @@
+"""The scan in few dimensions: nested boxes, sixteen to a parent, each tested in one vector step.
+
+Points are ordered as in a k-d tree, so each run of 16 points, of 16 such runs, and so on, has a
+small bounding box. A point is a box of no size, so one step serves every level. Distances are float32
+direct differences, which keep their precision however close the neighbours are.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from knnd.values import Array
+from knnd_server.search.kernels.jit import inlined, inner, kernel
+from knnd_server.search.kernels.placing import FAR, place
+from knnd_server.search.kernels.shortlists import close_lists, from_bits, offer, open_lists
+from knnd_server.search.kernels.vectors import F32, I32, Emitter, emitted, vector
+
+FAN = 16
+_TAKEN = 0x7F800000  # the bits of infinity
+_FLOATS, _INTS = vector(F32, FAN), vector(I32, FAN)
+
+
+@inner
+def _select(values: Array, rows: Array, first: int, last: int, middle: int, column: int) -> None:
+    """Hoare's quickselect: no row before `middle` is above one after it, in this column."""
+    last -= 1
+    while first < last:
+        a, b, c = values[first, column], values[middle, column], values[last, column]
+        pivot, low, high = max(min(a, b), min(max(a, b), c)), first, last
+        while low <= high:
+            while values[low, column] < pivot:
+                low += 1
+            while values[high, column] > pivot:
+                high -= 1
+            if low <= high:
+                rows[low], rows[high] = rows[high], rows[low]
+                for each in range(values.shape[1]):
+                    values[low, each], values[high, each] = values[high, each], values[low, each]
+                low, high = low + 1, high - 1
+        first, last = (low if high < middle else first), (high if middle < low else last)
+
+
+@kernel
+def arrange(values: Array, rows: Array, largest: int, smallest: int) -> None:
+    """Halves each run of `largest` rows along its widest column, and so on down to `smallest`."""
+    size = largest
+    while size > smallest:
+        for first in range(0, len(rows) - size // 2, size):
+            last, widest, span = min(first + size, len(rows)), 0, -1.0
+            for column in range(values.shape[1]):
+                low = high = values[first, column]
+                for row in range(first, last, size // 128 + 1):
+                    low, high = min(low, values[row, column]), max(high, values[row, column])
+                widest, span = (column, high - low) if high - low > span else (widest, span)
+            _select(values, rows, first, last, first + size // 2, widest)
+        size //= 2
+
+
+def _keys_step(power: float) -> Any:
+    """An intrinsic that writes the distances to 16 boxes, with each one's number in its last bits."""
+
+    def body(emit: Emitter, lows: Any, highs: Any, query: Any, columns: Any, keys: Any) -> None:
+        def larger(a: Any, b: Any) -> Any:
+            return emit.ir.select(emit.ir.fcmp_ordered(">", a, b), a, b)
+
+        with emit.repeat(columns, [_FLOATS(None)]) as (column, totals):
+            value = emit.splat(emit.load(query, column), FAN)
+            low, high = (emit.load(side, emit.times(column, FAN), kind=_FLOATS) for side in (lows, highs))
+            gap = larger(larger(emit.ir.fsub(low, value), emit.ir.fsub(value, high)), _FLOATS(None))
+            if power == math.inf:
+                totals[0] = larger(totals[0], gap)
+            else:
+                totals[0] = emit.ir.fadd(totals[0], emit.ir.fmul(gap, gap) if power == 2 else gap)
+        found = emit.math("sqrt", totals[0]) if power == 2 else totals[0]
+        bits = emit.ir.and_(emit.view(found, I32), _INTS([-FAN] * FAN))
+        emit.store(emit.ir.or_(bits, _INTS(list(range(FAN)))), keys)
+
+    def typed(_: Any, lows: Any, highs: Any, query: Any, columns: Any, keys: Any) -> Any:
+        return emitted(types.none(lows, highs, query, columns, keys), body)
+
+    return intrinsic(typed)
+
+
+_manhattan_keys, _euclidean_keys, _chebyshev_keys = map(_keys_step, (1, 2, math.inf))
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _take_least(_: Any, keys: Any) -> Any:
+    def body(emit: Emitter, keys: Any) -> Any:
+        old = emit.load(keys, kind=_INTS)
+        least = emit.call(f"llvm.vector.reduce.smin.v{FAN}i32", I32, old)
+        chosen = emit.ir.icmp_signed("==", old, emit.splat(least, FAN))
+        emit.store(emit.ir.select(chosen, _INTS([_TAKEN] * FAN), old), keys)
+        return least
+
+    return emitted(types.int32(keys), body)
+
+
+@inlined
+def _open(power: float, lows: Array, highs: Array, query: Array, keys: Array) -> None:
+    if power == 2:
+        _euclidean_keys(lows, highs, query, len(query), keys)
+    elif power == 1:
+        _manhattan_keys(lows, highs, query, len(query), keys)
+    else:
+        _chebyshev_keys(lows, highs, query, len(query), keys)
+
+
+@kernel
+def scan_boxes(
+    tree: tuple[Array, Array, Array, Array, Array, float],
+    frame: tuple[Array, float],
+    asked: tuple[Array, Array],
+    k: int,
+    width: int,
+    allowed: Array,
+) -> tuple[Array, Array, Array, int]:
+    """Up to `width` candidates a query, their lower bounds, a floor under all the rest, and the
+    count of runs opened.
+
+    The tree is its points, its boxes' lows and highs, each as [run, column, 16]; where each level's
+    runs of boxes start, from the root down; the stored row in each place; and the metric's power.
+    """
+    (points, lows, highs, starts, rows, power), (values, lengths) = tree, asked
+    placed = np.empty(values.shape, np.float32)
+    squares = place(values, lengths, frame[0], frame[1], placed)
+    lists, leaf = open_lists(len(placed), k, width), len(starts)
+    keys, runs = np.empty((leaf + 1, FAN), np.int32), np.zeros(leaf + 1, np.int64)
+    rounding = np.float32((2 * placed.shape[1] + 4 * FAN) * 2.0**-24)
+    opened = 0
+    for q in range(len(placed)):
+        query, level = placed[q], 0 if squares[q] < FAR * FAR else -1
+        # Narrowing to float32 moved the query, and the points near it, by this much at most.
+        moved = np.float32(2.0**-22 * math.sqrt(squares[q] * len(query)) + 1e-18)
+        _open(power, lows[0], highs[0], query, keys[0])
+        while level >= 0:
+            key = _take_least(keys[level])
+            near, child = from_bits(key & -FAN), runs[level] * FAN + (key & (FAN - 1))
+            lower = near * (np.float32(1) - rounding) - moved
+            if lower > lists.radii[q]:
+                level -= 1
+            elif level < leaf:
+                level, opened = level + 1, opened + 1
+                runs[level] = child
+                if level == leaf:
+                    _open(power, points[child], points[child], query, keys[level])
+                else:
+                    _open(power, lows[starts[level] + child], highs[starts[level] + child], query, keys[level])
+            elif len(allowed) == 0 or allowed[rows[child]]:
+                offer(lists, q, rows[child], lower, near * (np.float32(1) + rounding) + moved)
+    floors = np.empty(len(placed))
+    close_lists(lists, floors)
+    return lists.rows, lists.lowers, floors, opened

@@ -1,0 +1,64 @@
+"""Schedules queries: small ones are merged into batches, and large ones take turns."""
+
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator
+
+from knnd import merging
+from knnd.combiner import Combiner
+from knnd.errors import InvalidInput
+from knnd.messages import QueryRequest, QueryResponse
+from knnd.outputs import merge
+from knnd.values import count_rows
+from knnd_server.insight.calibrations import Calibrations
+from knnd_server.limits import MAX_REPLY_BYTES, in_units
+from knnd_server.models.catalog import Catalog
+from knnd_server.search.threads import POOL, working_alone
+from knnd_server.service.questions import Question
+
+_LARGE_AT_ONCE = 2
+
+
+class Queries:
+    def __init__(self, catalog: Catalog) -> None:
+        self.on_batch: Callable[[int], object] = lambda rows: None
+        self._catalog, self._calibrations = catalog, Calibrations()
+        # Half the cores search. Calls take the others, and batches grow while they wait.
+        self._small = Combiner(self._answer_together, lanes=max(POOL.size // 2, 1))
+        self._large = threading.Semaphore(_LARGE_AT_ONCE)
+
+    def _question(self, request: QueryRequest) -> Question:
+        return Question(self._catalog.get(request.model), request, self._calibrations)
+
+    def answer(self, request: QueryRequest) -> QueryResponse:
+        if like := merging.likeness(request):  # these never queue behind large ones
+            return self._small.submit(like, request) or self._answer(request)
+        with self._large:
+            return self._answer(request)
+
+    def stream(self, first: QueryRequest, requests: Iterable[QueryRequest]) -> Iterator[QueryResponse]:
+        question = self._question(first)
+        for request in requests:
+            pieces = question.answers(request.points, self.on_batch)
+            while True:
+                with self._large:  # not held while the caller is sending or reading
+                    piece = next(pieces, None)
+                if piece is None:
+                    break
+                yield piece
+
+    def _answer(self, request: QueryRequest) -> QueryResponse:
+        question = self._question(request)
+        size = 0 if request.points is None else question.row_bytes * count_rows(request.points)
+        if size > MAX_REPLY_BYTES:
+            raise InvalidInput(
+                f"the reply would take about {in_units(size)}, and one message is limited to "
+                f"{in_units(MAX_REPLY_BYTES)}; use StreamQuery, or fewer rows"
+            )
+        answer: QueryResponse = merge(list(question.answers(request.points, self.on_batch)))
+        return answer
+
+    def _answer_together(self, _: Hashable, requests: list[QueryRequest]) -> list[QueryResponse | None]:
+        if len(requests) == 1:
+            return [self._answer(requests[0])]
+        with working_alone():
+            return merging.together(requests, self._answer)
