@@ -34,10 +34,11 @@ protos:
 	$(PYTHON) -m venv .venv
 	$(INSTALL) "pip>=25.1"
 	$(INSTALL) --editable .
+	$(BIN)/python -m compileall -q client server
 	touch $@
 
 .venv/.dev: .venv/.installed
-	$(INSTALL) --no-compile --editable ".[gpu,cluster]" --group dev
+	$(INSTALL) --editable ".[gpu,cluster]" --group dev
 	touch $@
 
 # Tests that need these programs are skipped where they are missing.

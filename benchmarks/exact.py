@@ -3,12 +3,11 @@
 Every answer of knnd's that is timed is checked against float64 brute force.
 """
 
-from benchmarks import harness  # isort: skip (it sets variables that BLAS reads on import)
-
 from collections import Counter
 
 import numpy as np
 
+from benchmarks import harness
 from benchmarks.exact_peers import exact_peers
 from benchmarks.harness import Table, race, times
 

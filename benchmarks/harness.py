@@ -1,4 +1,4 @@
-"""What the benchmarks share: data, float64 answers, timing, a server process and a printed table."""
+"""What the benchmarks share: data, float64 answers, timing, a server and a printed table."""
 
 import argparse
 import contextlib
@@ -9,14 +9,6 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
-
-# Some machines pin OpenBLAS to slow kernels, which would flatter knnd. FAISS's own OpenBLAS, on
-# the other hand, does not recognise new CPUs and has to be told.
-os.environ.pop("OPENBLAS_L2_SIZE", None)
-os.environ.pop("OPENBLAS_CORETYPE", None)
-with contextlib.suppress(OSError):
-    if "avx512f" in Path("/proc/cpuinfo").read_text():
-        os.environ["OPENBLAS_CORETYPE"] = "SkylakeX"
 
 import numpy as np
 

@@ -1,5 +1,6 @@
 """Whether recall targets hold on real test queries, for every approximate index."""
 
+import functools
 import itertools
 
 import knnd
@@ -35,8 +36,10 @@ def main():
         for index in arguments.indexes:
             with knnd.embedded() as client:
                 seconds, model = harness.timed(
-                    lambda: client.fit("m", train, metric=metric, index=index, k=10, recall=0.95)
-                )  # noqa: B023
+                    functools.partial(
+                        client.fit, "m", train, metric=metric, index=index, k=10, recall=0.95
+                    )
+                )
                 gaps = [
                     min(
                         harness.recall(

@@ -1,7 +1,5 @@
 """Tables, text and the other metrics, against scikit-learn's usual pipelines."""
 
-from benchmarks import harness  # isort: skip (it sets variables that BLAS reads on import)
-
 import argparse
 import functools
 import subprocess
@@ -17,6 +15,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 
 import knnd
+from benchmarks import harness
 from benchmarks.harness import CORES, Table, command, race, timed, times
 from benchmarks.table_sets import split_table
 
@@ -28,56 +27,110 @@ def run(*arguments):
 
 
 def file_to_file(folder, scratch):
-    table = Table("From file to file, with defaults", "set", "knnd's error", "the pipeline's", "knnd s", "the pipeline's s", "lead")
+    table = Table(
+        "From file to file, with defaults",
+        "set",
+        "knnd's error",
+        "the pipeline's",
+        "knnd s",
+        "the pipeline's s",
+        "lead",
+    )
     for name in ("adult", "california-housing", "diamonds"):
         train, test, target = split_table(folder, name)
         files = scratch / "train.csv", scratch / "test.csv"
         train.to_csv(files[0], index=False)
         test.to_csv(files[1], index=False)
-        task, place = "--classify" if name == "adult" else "--regress", ("--data-dir", scratch / "data")
+        task, place = (
+            "--classify" if name == "adult" else "--regress",
+            ("--data-dir", scratch / "data"),
+        )
 
         def ours(task=task, target=target, files=files, place=place):
             run(*command("fit", "m", files[0], task, target, "--replace", *place))
             run(*command("predict", "m", files[1], "-o", scratch / "knnd.csv", *place))
 
-        theirs = functools.partial(run, sys.executable, PIPELINE, *files, target, scratch / "pipeline.csv")
+        theirs = functools.partial(
+            run, sys.executable, PIPELINE, *files, target, scratch / "pipeline.csv"
+        )
         seconds, _ = race({"knnd": ours, "pipeline": theirs})
         found = [pd.read_csv(scratch / f"{who}.csv")["prediction"].to_numpy() for who in seconds]
         truth = test[target].to_numpy()
-        errors = [f"{(each != truth).mean():.2%}" if name == "adult" else np.sqrt(((each - truth) ** 2).mean()) for each in found]
+        errors = [
+            f"{(each != truth).mean():.2%}"
+            if name == "adult"
+            else np.sqrt(((each - truth) ** 2).mean())
+            for each in found
+        ]
         table.row(name, *errors, *seconds.values(), times(seconds["pipeline"] / seconds["knnd"]))
 
 
 def in_memory(folder, arrays, client):
-    table = Table("Predictions in memory, k=5", "work", "knnd's rows/s", "fastest peer", "its rows/s", "lead", "agreement")
+    table = Table(
+        "Predictions in memory, k=5",
+        "work",
+        "knnd's rows/s",
+        "fastest peer",
+        "its rows/s",
+        "lead",
+        "agreement",
+    )
 
     def compare(title, model, queries, peers):
         calls = peers | {"knnd": functools.partial(model.predict, queries)}
         seconds, found = race(calls, 2)
         ours = seconds.pop("knnd")
-        best, agreement = min(seconds, key=seconds.get), (found["knnd"] == found["scikit-learn"]).mean()
-        table.row(title, len(queries) / ours, best, len(queries) / seconds[best], times(seconds[best] / ours), f"{agreement:.1%}")
+        best, agreement = (
+            min(seconds, key=seconds.get),
+            (found["knnd"] == found["scikit-learn"]).mean(),
+        )
+        table.row(
+            title,
+            len(queries) / ours,
+            best,
+            len(queries) / seconds[best],
+            times(seconds[best] / ours),
+            f"{agreement:.1%}",
+        )
         return found["knnd"]
 
     train, test, target = split_table(folder, "banking77")
     texts = test["text"].tolist()
-    peer = make_pipeline(TfidfVectorizer(sublinear_tf=True), KNeighborsClassifier(metric="cosine", n_jobs=CORES)).fit(train["text"], train[target])
+    peer = make_pipeline(
+        TfidfVectorizer(sublinear_tf=True), KNeighborsClassifier(metric="cosine", n_jobs=CORES)
+    ).fit(train["text"], train[target])
     model = client.fit("m", train["text"], labels=train[target], replace=True)
     accuracy = (model.predict(texts) == test[target]).mean()
-    compare(f"banking77 text ({accuracy:.1%} accurate)", model, texts, {"scikit-learn": lambda: peer.predict(texts)})
+    compare(
+        f"banking77 text ({accuracy:.1%} accurate)",
+        model,
+        texts,
+        {"scikit-learn": lambda: peer.predict(texts)},
+    )
 
     cases = [("geonames", "haversine", 20_000), ("fashion-mnist", "manhattan", 400)]
-    cases += [(name, metric, 500) for metric in ("manhattan", "cosine", "chebyshev", "minkowski", "hamming") for name in ("shuttle", "letter", "optdigits")]
+    cases += [
+        (name, metric, 500)
+        for metric in ("manhattan", "cosine", "chebyshev", "minkowski", "hamming")
+        for name in ("shuttle", "letter", "optdigits")
+    ]
     for name, metric, count in cases:
         data, power = harness.load(arrays, name), {"p": 3} if metric == "minkowski" else {}
         queries, seen = data.test[:count], np.radians if metric == "haversine" else np.asarray
-        fitted = KNeighborsClassifier(metric=metric, n_jobs=CORES, **power).fit(seen(data.train), data.labels)
+        fitted = KNeighborsClassifier(metric=metric, n_jobs=CORES, **power).fit(
+            seen(data.train), data.labels
+        )
         peers = {"scikit-learn": functools.partial(fitted.predict, seen(queries))}
         if name == "fashion-mnist":
             index = faiss.IndexFlat(data.train.shape[1], faiss.METRIC_L1)
             index.add(data.train)
             peers["FAISS flat"] = functools.partial(index.search, queries, 5)
-        compare(f"{name}, {metric}", client.fit("m", data.train, labels=data.labels, metric=metric, replace=True, **power), queries, peers)
+        compare(
+            f"{name}, {metric}",
+            client.fit("m", data.train, labels=data.labels, metric=metric, replace=True, **power),
+            queries,
+            peers,
+        )
 
 
 def large_job(folder, scratch, rows):
@@ -88,12 +141,30 @@ def large_job(folder, scratch, rows):
         model = client.fit("m", train.drop(columns=target), targets=train[target], replace=True)
         from_memory, expected = timed(lambda: model.predict(many))
     # Peak memory is read by a small process, since a child starts with its parent's on record.
-    watcher = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); print(resource.getrusage(-1).ru_maxrss)"
-    job = command("predict", "m", scratch / "many.csv", "-o", scratch / "out.csv", "--data-dir", scratch / "data")
+    watcher = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+        "print(resource.getrusage(-1).ru_maxrss)"
+    )
+    job = command(
+        "predict",
+        "m",
+        scratch / "many.csv",
+        "-o",
+        scratch / "out.csv",
+        "--data-dir",
+        scratch / "data",
+    )
     from_file, peak = timed(lambda: subprocess.check_output([sys.executable, "-c", watcher, *job]))
     assert np.allclose(pd.read_csv(scratch / "out.csv")["prediction"], expected, rtol=1e-12)
-    table = Table(f"A job of {rows:,} rows of diamonds", "from CSV, rows/s", "from memory", "share", "peak MB")
-    table.row(rows / from_file, rows / from_memory, f"{from_memory / from_file:.0%}", int(peak) * 1024 / 1e6)
+    table = Table(
+        f"A job of {rows:,} rows of diamonds", "from CSV, rows/s", "from memory", "share", "peak MB"
+    )
+    table.row(
+        rows / from_file,
+        rows / from_memory,
+        f"{from_memory / from_file:.0%}",
+        int(peak) * 1024 / 1e6,
+    )
 
 
 def main():

@@ -13,9 +13,15 @@ if __name__ == "__main__":
     train, test = map(pd.read_csv, sys.argv[1:3])
     answers = train.pop(sys.argv[3])
     columns = make_column_transformer(
-        (make_pipeline(SimpleImputer(), StandardScaler()), make_column_selector(dtype_include="number")),
+        (
+            make_pipeline(SimpleImputer(), StandardScaler()),
+            make_column_selector(dtype_include="number"),
+        ),
         # Dense, since scikit-learn searches sparse rows several times more slowly.
-        (OneHotEncoder(handle_unknown="ignore", sparse_output=False), make_column_selector(dtype_exclude="number")),
+        (
+            OneHotEncoder(handle_unknown="ignore", sparse_output=False),
+            make_column_selector(dtype_exclude="number"),
+        ),
     )
     learner = KNeighborsRegressor if answers.dtype.kind in "if" else KNeighborsClassifier
     fitted = make_pipeline(columns, learner(n_jobs=-1)).fit(train, answers)

@@ -90,7 +90,7 @@ def tiny_or_huge(random, n, d):
 
 
 def example(name, seed, largest=3000):
-    """Points and queries: some like the points, some stored, some nearly stored, and some far away."""
+    """Points and queries: like the points, stored, nearly stored, and far away."""
     random = np.random.default_rng([seed, *name.encode()])
     d = int(random.choice(DIMENSIONS))
     n = int(random.integers(400, min(largest, max(600_000 // d, 500))))

@@ -1,4 +1,5 @@
-"""k-nearest-neighbour classification, regression and search, with the answers of float64 brute force.
+"""k-nearest-neighbour classification, regression and search, with the answers of float64 brute
+force.
 
 with knnd.connect("localhost:50051") as client:    # or knnd.embedded("./data")
     model = client.fit("digits", X, labels=y, k=5)

@@ -33,7 +33,7 @@ class Client(BaseClient[Model], Awaiting):
         self._remote = self._remote or AsyncRemote(self._endpoint)
         return call.finish(await self._remote.call(call.rpc, call.request))
 
-    def _handle(self, reply: ModelResponse) -> Model:  # type: ignore[override]
+    def _handle(self, reply: ModelResponse) -> Model:
         return Model(self._run, reply.info)
 
     async def close(self) -> None:

@@ -30,7 +30,10 @@ class AsyncRemote:
     async def call(self, rpc: Rpc, request: Any) -> list[Any]:
         start = time.monotonic()
         if self._links.lanes and (like := merging.likeness(request)):
-            queue, result = self._queues.setdefault(like, _Queue()), asyncio.get_running_loop().create_future()
+            queue, result = (
+                self._queues.setdefault(like, _Queue()),
+                asyncio.get_running_loop().create_future(),
+            )
             queue.waiting.append((request, start, result))
             if len(queue.senders) < self._links.lanes:
                 queue.senders.add(asyncio.create_task(self._drain(rpc, like, queue)))
@@ -53,7 +56,11 @@ class AsyncRemote:
                     outcomes = [None if alone else error] * len(calls)
                 for (_, _, result), outcome in zip(calls, outcomes, strict=True):
                     if not result.done():
-                        (result.set_exception if isinstance(outcome, Exception) else result.set_result)(outcome)
+                        (
+                            result.set_exception
+                            if isinstance(outcome, Exception)
+                            else result.set_result
+                        )(outcome)
         except asyncio.CancelledError:  # the client was closed
             for _, _, result in calls + queue.waiting:
                 result.cancel()

@@ -9,6 +9,7 @@ from knnd.messages import Rpc
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+Owner = TypeVar("Owner")
 
 
 @dataclass
@@ -41,7 +42,7 @@ class Operation(Protocol[Arguments, Result]):  # type: ignore[misc]
 
 
 def operation(
-    plan: Callable[Concatenate[Any, Arguments], Call[Result]],
+    plan: Callable[Concatenate[Owner, Arguments], Call[Result]],
 ) -> Operation[Arguments, Result]:
     """Turns a method that plans a Call into one that makes it, through its owner's `_run`."""
 
@@ -49,4 +50,4 @@ def operation(
     def method(self: Any, *arguments: Any, **options: Any) -> Any:
         return self._run(plan(self, *arguments, **options))
 
-    return method  # type: ignore[return-value]
+    return method

@@ -156,7 +156,9 @@ class Attempts:
         if self._rpc.upload:
             chunks = _chunks(self._rpc, self._request)
             payload = next(chunks)
-            if payload is self._request:  # a stream of one message is the same on the wire, and cheaper
+            if (
+                payload is self._request
+            ):  # a stream of one message is the same on the wire, and cheaper
                 shape = shape.replace("stream_", "unary_")
             else:
                 payload = itertools.chain([payload], chunks)
@@ -167,7 +169,10 @@ class Attempts:
         )
 
     def failed(self, failure: Any, replied: bool) -> float:
-        """How long to wait before trying again. Raises knnd's form of the failure instead, if final."""
+        """How long to wait before trying again.
+
+        Raises knnd's form of the failure instead, if final.
+        """
         error = self._translate(failure)
         passing = type(error) in (errors.Unavailable, errors.Overloaded)
         if replied or not (passing or isinstance(error, errors.ReadOnly)):

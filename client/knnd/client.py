@@ -34,6 +34,7 @@ class BaseClient(Generic[Handle]):
     @operation
     def fit(
         self,
+        /,
         name: str,
         X: Any,
         *,
@@ -67,7 +68,7 @@ class BaseClient(Generic[Handle]):
         return single(m.CREATE_MODEL, request, self._handle)
 
     @operation
-    def model(self, name: str) -> Call[Handle]:
+    def model(self, /, name: str) -> Call[Handle]:
         """A handle on an existing model."""
         return single(m.GET_MODEL, m.ModelRequest(_named(name)), self._handle)
 
@@ -77,12 +78,12 @@ class BaseClient(Generic[Handle]):
         return single(m.LIST_MODELS, m.Empty(), lambda reply: list(reply.models))
 
     @operation
-    def drop(self, name: str) -> Call[None]:
+    def drop(self, /, name: str) -> Call[None]:
         """Removes a model and its files."""
         return single(m.DELETE_MODEL, m.ModelRequest(_named(name)), lambda _: None)
 
     @operation
-    def backup(self, directory: str | os.PathLike[str]) -> Call[None]:
+    def backup(self, /, directory: str | os.PathLike[str]) -> Call[None]:
         """Copies every model into a new data directory on this machine."""
         return Call(m.BACKUP, m.Empty(), lambda replies: write_backup(replies, directory))
 
@@ -102,7 +103,7 @@ class Client(BaseClient[Model], Blocking):
             raise Unavailable("this client is closed")
         return call.finish(self._transport.call(call.rpc, (call.request,)))
 
-    def _handle(self, reply: m.ModelResponse) -> Model:  # type: ignore[override]
+    def _handle(self, reply: m.ModelResponse) -> Model:
         return Model(self._run, reply.info)
 
     def close(self) -> None:

@@ -40,7 +40,10 @@ class Overloaded(Error):
 
 
 class Full(Overloaded):
-    """The server's disk or memory limit is reached. Trying again will not help until room is made."""
+    """The server's disk or memory limit is reached.
+
+    Trying again will not help until room is made.
+    """
 
 
 class Unavailable(Error):

@@ -173,7 +173,8 @@ def as_targets(value: Any) -> Array:
     except (TypeError, ValueError):
         pass
     raise InvalidInput(
-        "targets must be one number for each row, or rows by outputs; to predict classes, pass labels="
+        "targets must be one number for each row, or rows by outputs; to predict classes, pass "
+        "labels="
     )
 
 

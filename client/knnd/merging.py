@@ -1,4 +1,7 @@
-"""Several small requests as one. A client does this for its callers, and a server for its clients."""
+"""Several small requests as one.
+
+A client does this for its callers, and a server for its clients.
+"""
 
 import dataclasses
 import itertools
@@ -26,7 +29,12 @@ def likeness(request: Any) -> Hashable | None:
     if type(request) is not QueryRequest or request.points is None or not _small(request.points):
         return None
     where = tuple(
-        (each.tag, each.test, signature(each.values), repr(each.values is None or each.values.tolist()))
+        (
+            each.tag,
+            each.test,
+            signature(each.values),
+            repr(each.values is None or each.values.tolist()),
+        )
         for each in request.where
     )
     return tuple((vars(request) | {"points": signature(request.points), "where": where}).values())
@@ -51,7 +59,10 @@ def parted(requests: list[Any], reply: Any) -> list[Any]:
     spans = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     if querying:
         return [rows_of(reply, slice(*span)) for span in spans]
-    return [UpsertPointsResponse(None if reply.first_id is None else reply.first_id + start) for start, _ in spans]
+    return [
+        UpsertPointsResponse(None if reply.first_id is None else reply.first_id + start)
+        for start, _ in spans
+    ]
 
 
 def together(requests: list[Any], send: Callable[[Any], Any]) -> list[Any]:

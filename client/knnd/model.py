@@ -45,7 +45,7 @@ def _ragged(reply: QueryResponse) -> list[Within]:
     assert reply.counts is not None and reply.truncated is not None
     fields, ends = vars(presented(reply.neighbors)).values(), reply.counts.cumsum().tolist()
     return [
-        Within(*(take(field, slice(first, last)) for field in fields), cut)  # type: ignore[call-arg,arg-type]
+        Within(*(take(field, slice(first, last)) for field in fields), cut)  # type: ignore[call-arg]
         for first, last, cut in zip([0, *ends], ends, reply.truncated.tolist(), strict=False)
     ]
 
@@ -118,32 +118,34 @@ class BaseModel:
         return Call(m.QUERY if small else m.STREAM_QUERY, request, finish)
 
     @operation
-    def predict(self, Q: Any, **options: Any) -> Call[Array]:
+    def predict(self, /, Q: Any, **options: Any) -> Call[Array]:
         """Each row's label or target: shape (rows,), or (rows, outputs) for several outputs."""
         return self._query(Q, (Output.PREDICTION,), options, lambda r: presented(r.predictions))
 
     @operation
-    def predict_proba(self, Q: Any, **options: Any) -> Call[Array]:
+    def predict_proba(self, /, Q: Any, **options: Any) -> Call[Array]:
         """Each class's share of the vote: shape (rows, classes), in the order of `classes`."""
         return self._query(
             Q, (Output.PROBABILITIES,), options, lambda r: presented(r.probabilities)
         )
 
     @operation
-    def neighbors(self, Q: Any, k: int | None = None, **options: Any) -> Call[Neighbors]:
+    def neighbors(self, /, Q: Any, k: int | None = None, **options: Any) -> Call[Neighbors]:
         """Each row's min(k, matching points) nearest stored points, nearest first."""
         options["k"] = k
         return self._query(Q, (Output.NEIGHBORS,), options, lambda r: presented(r.neighbors))
 
     @operation
     def within(
-        self, Q: Any, radius: float, limit: int = 1000, **options: Any
+        self, /, Q: Any, radius: float, limit: int = 1000, **options: Any
     ) -> Call[list[Within]]:
-        """For each row, the stored points no farther than the radius: at most the nearest `limit`."""
+        """For each row, the stored points within the radius: at most the nearest `limit`."""
         return self._query(Q, (Output.WITHIN,), options | {"k": limit, "radius": radius}, _ragged)
 
     @operation
-    def predict_set(self, Q: Any, coverage: float = 0.9, **options: Any) -> Call[list[list[Any]]]:
+    def predict_set(
+        self, /, Q: Any, coverage: float = 0.9, **options: Any
+    ) -> Call[list[list[Any]]]:
         """For each row, labels that include the true one in about this share of rows."""
 
         def pick(reply: QueryResponse) -> list[list[Any]]:
@@ -153,7 +155,7 @@ class BaseModel:
 
     @operation
     def predict_interval(
-        self, Q: Any, coverage: float = 0.9, **options: Any
+        self, /, Q: Any, coverage: float = 0.9, **options: Any
     ) -> Call[tuple[Array, Array]]:
         """(low, high), which hold the true target in about this share of rows."""
         options["coverage"] = coverage
@@ -162,13 +164,14 @@ class BaseModel:
         )
 
     @operation
-    def novelty(self, Q: Any, **options: Any) -> Call[Array]:
+    def novelty(self, /, Q: Any, **options: Any) -> Call[Array]:
         """A p-value for each row. A small one means that it is unlike the stored points."""
         return self._query(Q, (Output.NOVELTY,), options, lambda r: presented(r.novelty))
 
     @operation
     def density(
         self,
+        /,
         Q: Any,
         method: str = "gaussian",
         bandwidth: float | None = None,
@@ -191,6 +194,7 @@ class BaseModel:
     @operation
     def evaluate(
         self,
+        /,
         X: Any = None,
         *,
         labels: Any = None,
@@ -210,15 +214,18 @@ class BaseModel:
         return single(m.EVALUATE, request, presented)
 
     @operation
-    def calibrate(self, X: Any, *, labels: Any = None, targets: Any = None) -> Call[None]:
-        """Has sets, intervals and novelty rest on these held-out rows. None restores leave-one-out."""
+    def calibrate(self, /, X: Any, *, labels: Any = None, targets: Any = None) -> Call[None]:
+        """Has sets, intervals and novelty rest on these held-out rows.
+
+        None restores leave-one-out.
+        """
         rows = None if X is None else inputs.as_rows(X, labels, targets, None, None)
         return single(
             m.CALIBRATE, m.CalibrateRequest(self.name, rows, len(rows or ())), lambda _: None
         )
 
     @operation
-    def suspects(self, k: int | None = None) -> Call[m.Suspects]:
+    def suspects(self, /, k: int | None = None) -> Call[m.Suspects]:
         """Stored points that are probably mislabelled, judged by k neighbours (default 7)."""
         return single(
             m.FIND_SUSPECTS, m.FindSuspectsRequest(self.name, **checked({"k": k})), presented
@@ -236,23 +243,36 @@ class BaseModel:
         return single(m.COPY_MODEL, request, finish)
 
     @operation
-    def copy(self, name: str, *, replace: bool = False, **options: Any) -> Call[Any]:
-        """A new model with the same points and encoding. Options can change k, weights and the index."""
+    def copy(self, /, name: str, *, replace: bool = False, **options: Any) -> Call[Any]:
+        """A new model with the same points and encoding.
+
+        Options can change k, weights and the index.
+        """
         return self._copy(name, replace, False, options)
 
     @operation
-    def condense(self, name: str, *, replace: bool = False, **options: Any) -> Call[Any]:
-        """A new model of only the points that the decisions need. Its `condensation` says what was lost."""
+    def condense(self, /, name: str, *, replace: bool = False, **options: Any) -> Call[Any]:
+        """A new model of only the points that the decisions need.
+
+        Its `condensation` says what was lost.
+        """
         return self._copy(name, replace, True, options)
 
     @operation
-    def query(self, Q: Any, outputs: Iterable[Output], **options: Any) -> Call[QueryResponse]:
+    def query(self, /, Q: Any, outputs: Iterable[Output], **options: Any) -> Call[QueryResponse]:
         """Several outputs from one search, with the classes and revision that gave them."""
         return self._query(Q, tuple(outputs), options, presented)
 
     @operation
     def upsert(
-        self, X: Any, *, labels: Any = None, targets: Any = None, ids: Any = None, tags: Any = None
+        self,
+        /,
+        X: Any,
+        *,
+        labels: Any = None,
+        targets: Any = None,
+        ids: Any = None,
+        tags: Any = None,
     ) -> Call[Array]:
         """Adds points, or overwrites those whose ids exist. Returns the ids, once durable."""
         rows = inputs.as_rows(X, labels, targets, ids, tags)
@@ -266,15 +286,17 @@ class BaseModel:
         return single(m.UPSERT_POINTS, request, finish)
 
     @operation
-    def delete(self, ids: Any) -> Call[int]:
+    def delete(self, /, ids: Any) -> Call[int]:
         """Removes points, and returns how many of the ids existed."""
         listed = inputs.as_values(ids, "ids")
         request = m.DeletePointsRequest(self.name, listed, len(listed), request_id())
         return single(m.DELETE_POINTS, request, lambda reply: reply.deleted)
 
     @operation
-    def get(self, ids: Any = None, *, where: Where = None, sample: int = 0) -> Call[Rows]:
-        """Points as they were given: those with these ids, or all that pass `where`, or a sample of those."""
+    def get(self, /, ids: Any = None, *, where: Where = None, sample: int = 0) -> Call[Rows]:
+        """Points as they were given: those with these ids, or all that pass `where`, or a sample of
+        those.
+        """
         listed = None if ids is None else inputs.as_values(ids, "ids")
         count = 0 if listed is None else len(listed)
         request = m.GetPointsRequest(
@@ -286,7 +308,10 @@ class BaseModel:
 
     @operation
     def compact(self) -> Call[None]:
-        """Rewrites the model now, so that deleted points leave the disk. It also happens by itself."""
+        """Rewrites the model now, so that deleted points leave the disk.
+
+        It also happens by itself.
+        """
         return single(m.COMPACT_MODEL, m.ModelRequest(self.name), lambda _: None)
 
     @operation

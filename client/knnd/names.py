@@ -9,7 +9,7 @@ def _loose(name: str) -> str:
 
 
 def match_name(name: str, names: Collection[str]) -> str | None:
-    """The name itself, or else the only one that differs from it just in letter case and spacing."""
+    """The name itself, or else the only one that differs from it in letter case and spacing."""
     if name in names:
         return name
     alike = [other for other in names if _loose(other) == _loose(name)]

@@ -33,7 +33,9 @@ def rows_of(answer: QueryResponse, rows: slice) -> QueryResponse:
     if answer.neighbors is not None:
         if answer.counts is not None:  # all the rows' neighbours, end to end
             rows = slice(answer.counts[: rows.start].sum(), answer.counts[: rows.stop].sum())
-        fields["neighbors"] = Neighbors(*(take(field, rows) for field in vars(answer.neighbors).values()))
+        fields["neighbors"] = Neighbors(
+            *(take(field, rows) for field in vars(answer.neighbors).values())
+        )
     return QueryResponse(**fields)
 
 

@@ -19,13 +19,17 @@ class Remote:
 
     def call(self, rpc: Rpc, requests: Iterable[Any]) -> Iterator[Any]:
         (request,), start = requests, time.monotonic()
-        if self._links.lanes and (like := merging.likeness(request)):
-            if (reply := self._small.submit((rpc, like), (request, start))) is not None:
-                return iter([reply])
-        return self._send(rpc, request, start)
+        like = self._links.lanes and merging.likeness(request)
+        reply = self._small.submit((rpc, like), (request, start)) if like else None
+        return self._send(rpc, request, start) if reply is None else iter([reply])
 
-    def _send_together(self, key: tuple[Rpc, Hashable], calls: list[tuple[Any, float]]) -> list[Any]:
-        return merging.together([request for request, _ in calls], lambda whole: next(self._send(key[0], whole, calls[0][1])))
+    def _send_together(
+        self, key: tuple[Rpc, Hashable], calls: list[tuple[Any, float]]
+    ) -> list[Any]:
+        return merging.together(
+            [request for request, _ in calls],
+            lambda whole: next(self._send(key[0], whole, calls[0][1])),
+        )
 
     def _send(self, rpc: Rpc, request: Any, start: float) -> Iterator[Any]:
         attempts, replied = Attempts(self._links, rpc, request, start), False

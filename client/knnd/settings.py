@@ -114,9 +114,10 @@ class Settings:
             raise InvalidInput(
                 "p is the power of the minkowski metric; set metric to minkowski too"
             )
-        return cls(
-            **{"recall": 0.95 if named.get("index") in APPROXIMATE_ONLY else 1.0} | dict(named)
-        )
+        defaults: dict[str, Any] = {
+            "recall": 0.95 if named.get("index") in APPROXIMATE_ONLY else 1.0
+        }
+        return cls(**defaults | dict(named))
 
 
 INDEX_OPTIONS = (

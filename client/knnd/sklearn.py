@@ -134,7 +134,10 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
     def kneighbors(
         self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True
     ) -> tuple[Array, Array] | Array:
-        """Distances and training rows, each (rows, k). Without X, each training row's other neighbours."""
+        """Distances and training rows, each (rows, k).
+
+        Without X, each training row's other neighbours.
+        """
         check_is_fitted(self)
         k = self.n_neighbors if n_neighbors is None else n_neighbors
         if X is not None:

@@ -90,14 +90,15 @@ def size_in_bytes(value: Any) -> int:
     if isinstance(value, np.ndarray):
         if value.dtype != object:
             return value.nbytes
-        return 8 * value.size + sum(len(cell) for cell in value.flat if type(cell) is str)
+        words = filter(None, value.ravel().tolist()) if kind_of(value) == "text" else ()
+        return 8 * value.size + sum(map(len, words))
     if value is None or isinstance(value, int):
         return 0
     return sum(map(size_in_bytes, (value if isinstance(value, dict) else vars(value)).values()))
 
 
 def signature(value: Any) -> Hashable:
-    """Equal for features, columns or rows that differ only in their values and their count of rows."""
+    """Equal for features, columns or rows that differ only in their values and length."""
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape[1:]
     if value is None or isinstance(value, int):

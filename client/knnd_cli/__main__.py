@@ -1,4 +1,18 @@
-from knnd_cli.main import main
+"""Starts the command. Most commands are brief, so starting and stopping are much of their time."""
+
+import gc
+
+
+def main() -> None:
+    # Imports make a great many objects and no garbage, so collecting during them is wasted.
+    gc.set_threshold(200_000)
+    from knnd_cli.main import run
+
+    try:
+        run()
+    finally:
+        gc.freeze()  # and so is collecting on the way out
+
 
 if __name__ == "__main__":
     main()

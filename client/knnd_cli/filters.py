@@ -39,7 +39,8 @@ def parse_where(conditions: list[str] | None, info: knnd.ModelInfo) -> dict[str,
         test, values = ("in", listed([text])) if test in ("=", "==") else (test, [text])
         if test in where.setdefault(tag, {}):
             raise knnd.InvalidInput(
-                f"--where tests {show(tag)} in the same way twice; for any of several, write {tag}=a,b"
+                f"--where tests {show(tag)} in the same way twice; for any of several, write "
+                f"{tag}=a,b"
             )
         where[tag][test] = [
             typed(value, kinds.get(tag, ""), f"tag {show(tag)}") for value in values

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import typer
@@ -13,7 +14,7 @@ from knnd_cli.commands import insight, loadtest, models, points, scoring, servin
 from knnd_cli.flags import expanded
 from knnd_cli.terminal import printable
 
-COMMANDS = {
+COMMANDS: dict[str, list[Callable[..., None]]] = {
     "Start here": [serving.demo, serving.serve, models.fit, scoring.predict],
     "Models": [models.models, models.info, models.drop, models.backup, serving.health],
     "Points": [scoring.neighbors, points.upsert, points.delete, points.get, points.compact],
@@ -49,13 +50,13 @@ def build() -> Any:
                 app.command(rich_help_panel=panel)(expanded(command))
     group: Any = typer.main.get_command(app)
     for command in group.commands.values():
-        for parameter in command.params:  # type: ignore[attr-defined]
+        for parameter in command.params:
             if parameter.param_type_name == "option" and parameter.name not in _NOT_FROM_VARIABLES:
                 parameter.envvar = "KNND_" + parameter.opts[0].lstrip("-").replace("-", "_").upper()
     return group
 
 
-def main() -> None:
+def run() -> None:
     logging.basicConfig(format="knnd: %(message)s")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its failures reach us as errors anyway
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that clean-up runs

@@ -26,7 +26,7 @@ def figure(value: object) -> str:
             ""
             if math.isnan(value)
             else f"{value:,.0f}"
-            if 1000 <= abs(value) < 1e15
+            if 1000 <= abs(float(value)) < 1e15
             else f"{value:.4g}"
         )
     return "" if value is None else f"{value:,}" if type(value) is int else str(value)

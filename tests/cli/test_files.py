@@ -1,4 +1,6 @@
-"""A file as people really save it gives what the clean one gives, or a message that names the cause."""
+"""A file as people really save it gives what the clean one gives, or a message that names the
+cause.
+"""
 
 import gzip
 import json

@@ -187,7 +187,10 @@ def test_concurrent_callers_each_get_their_own_answer_or_refusal(server, remote,
     def check(model, found, written):
         wanted = [n if n % 25 else None for n in range(100)]
         assert [None if isinstance(f, knnd.InvalidInput) else f.ids.item() for f in found] == wanted
-        stored = [None if isinstance(w, knnd.InvalidInput) else model.get(w).points.item() for w in written]
+        stored = [
+            None if isinstance(w, knnd.InvalidInput) else model.get(w).points.item()
+            for w in written
+        ]
         assert stored == wanted
 
     async def awaited():
@@ -200,7 +203,11 @@ def test_concurrent_callers_each_get_their_own_answer_or_refusal(server, remote,
     with knnd.connect(server.address, merge=merge) as client, ThreadPoolExecutor(16) as threads:
         model = client.model("m")
         check(model, results[:100], results[100:])
-        calls = [threads.submit(call, [[float(v)]]) for call in (model.neighbors, model.upsert) for v in values]
+        calls = [
+            threads.submit(call, [[float(v)]])
+            for call in (model.neighbors, model.upsert)
+            for v in values
+        ]
         results = [call.exception() or call.result() for call in calls]
         check(model, results[:100], results[100:])
         assert model.info().count == 500 + 2 * 96

@@ -47,7 +47,10 @@ def stored(tmp_path):
 def test_a_restart_changes_nothing_and_reuses_the_index(tmp_path, stored, monkeypatch):
     monkeypatch.setattr(scan, "_build", None)
     with knnd.embedded(tmp_path) as client:
-        assert [(info.name, info.count, info.k) for info in client.models()][0] == ("m", 1200, 7)
+        assert [(info.name, info.count, info.k) for info in client.models()] == [
+            ("m", 1200, 7),
+            ("other", 1200, 5),
+        ]
         assert answers(client) == stored
 
 
@@ -152,7 +155,10 @@ def test_embedded_goes_through_a_server_that_holds_the_directory(tmp_path, serve
 
 
 def test_embedded_waits_its_turn_behind_another_process(tmp_path):
-    script = "import knnd, sys; c = knnd.embedded(sys.argv[1]); c.fit('m', [[1]]); print(flush=True); input()"
+    script = (
+        "import knnd, sys; c = knnd.embedded(sys.argv[1]); c.fit('m', [[1]]); print(flush=True); "
+        "input()"
+    )
     with subprocess.Popen(
         [sys.executable, "-c", script, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as holder:

@@ -31,17 +31,25 @@ def test_a_large_batch_on_many_points_keeps_its_order():
     both = np.random.default_rng(0).normal(size=(105_000, 2))
     points, queries = points_of(both[:100_000], "euclidean"), points_of(both[100_000:], "euclidean")
     found = search(points, builder("scan")(points), queries, 3, None)[::50]
-    oracle.assert_neighbors(found.rows, found.distances, oracle.distances(both[:100_000], both[100_000::50]), 3)
+    oracle.assert_neighbors(
+        found.rows, found.distances, oracle.distances(both[:100_000], both[100_000::50]), 3
+    )
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "hamming"])
 def test_heavily_copied_points_are_searched_without_their_spare_copies(client, metric):
     both = awkward.lattice(np.random.default_rng(0), 6100, 3)
-    model, true = client.fit("m", both[:6000], metric=metric), oracle.distances(both[:6000], both[6000:], metric)
+    model, true = (
+        client.fit("m", both[:6000], metric=metric),
+        oracle.distances(both[:6000], both[6000:], metric),
+    )
     for k in (1, 8, 9, 100, 700):
         found = model.neighbors(both[6000:], k)
         oracle.assert_neighbors(found.ids, found.distances, true, k, noise=1e-16)
-    assert len(client._transport.catalog.get("m").version.parts[0].segment.searcher._thinned[8][0]) == 27 * 8
+    assert (
+        len(client._transport.catalog.get("m").version.parts[0].segment.searcher._thinned[8][0])
+        == 27 * 8
+    )
 
 
 def test_faiss_flat_is_exact_on_its_lossy_batch_formula():

@@ -1,4 +1,7 @@
-"""The GPU path. With no GPU, its kernel runs in Triton's interpreter and the rest on the CPU device."""
+"""The GPU path.
+
+With no GPU, its kernel runs in Triton's interpreter and the rest on the CPU device.
+"""
 
 import json
 import os

@@ -1,1 +1,3 @@
-"""Batch scoring: `scorer` answers one batch, `job` runs and resumes a whole one, `cluster` spreads it."""
+"""Batch scoring: `scorer` answers one batch, `job` runs and resumes a whole one, `cluster` spreads
+it.
+"""

@@ -1,4 +1,4 @@
-"""A batch job: reading, scoring and writing overlap, and each batch's output is kept as it is done."""
+"""A batch job: reading, scoring and writing overlap, and each finished batch is kept."""
 
 import contextlib
 import dataclasses
@@ -121,7 +121,7 @@ def score_source(
 
 
 class Workspace:
-    """OUTPUT.partial: a file for each finished piece, and what the job was, to check on resuming."""
+    """OUTPUT.partial: a file for each finished piece, and a record of what the job was."""
 
     def __init__(self, folder: Path, job: Job) -> None:
         self.folder, self._job = folder, job
@@ -161,7 +161,8 @@ class Workspace:
         notes = [json.loads(path.read_bytes()) for path in self.folder.glob("*.notes")]
         if len({tuple(each["columns"]) for each in notes}) > 1:
             raise knnd.Error(
-                "the output's columns changed during the job, as the model or the files' columns did"
+                "the output's columns changed during the job, as the model or the files' columns "
+                "did"
             )
         for path, kind in ((self._job.to.rejects, "rejects"), (self._job.to.output, "part")):
             if path:
@@ -220,7 +221,8 @@ def workspace(job: Job, revision: str, spread: bool) -> Iterator[Workspace]:
             earlier = json.loads((folder / "job.json").read_text() or "{}")
             for what in (what for what, value in identity.items() if earlier.get(what) != value):
                 raise knnd.InvalidInput(
-                    f"cannot resume the job in {folder}, as {what} has changed; pass --restart to begin again"
+                    f"cannot resume the job in {folder}, as {what} has changed; pass --restart to "
+                    "begin again"
                 )
         else:
             for stale in folder.glob("[0-9]*"):

@@ -1,5 +1,6 @@
 """From one batch of cells to its output columns."""
 
+import dataclasses
 import itertools
 import time
 from dataclasses import dataclass
@@ -149,7 +150,7 @@ class Scorer:
 
 def _joined(replies: list[QueryResponse]) -> QueryResponse:
     whole: QueryResponse = merge(replies)
-    return QueryResponse(**vars(whole) | {"classes": replies[0].classes})
+    return dataclasses.replace(whole, classes=replies[0].classes)
 
 
 def rejects_of(cells: Cells) -> Columns:

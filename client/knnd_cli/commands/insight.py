@@ -105,12 +105,9 @@ def plot(
 
 def calibrate(name: Name, file: File, roles: Roles, form: FileForm, connection: Connection) -> None:
     """Have sets, intervals and novelty rest on held-out rows, rather than on leave-one-out."""
-    with connection.model(name) as model:
-        with read_rows(file, form, Roles(roles.classify, roles.regress), model.info()) as (
-            points,
-            given,
-        ):
-            model.calibrate(points, **given)
+    answers = Roles(roles.classify, roles.regress)
+    with connection.model(name) as model, read_rows(file, form, answers, model.info()) as read:
+        model.calibrate(read[0], **read[1])
     print(f"Calibrated {name}.")
 
 
@@ -146,8 +143,10 @@ def condense(
         small = model.condense(new_name, replace=replace)
         kept, info = small.condensation, small.info()
     print(
-        f"{new_name} keeps {kept.rows_kept:,} of {kept.rows_before:,} rows ({kept.rows_kept / kept.rows_before:.1%}), with k={info.k} and {info.weights} weights."
+        f"{new_name} keeps {kept.rows_kept:,} of {kept.rows_before:,} rows "
+        f"({kept.rows_kept / kept.rows_before:.1%}), with k={info.k} and {info.weights} weights."
     )
     print(
-        f"Accuracy on {kept.rows_tested:,} held-out rows: {kept.accuracy_before:.2%} before, {kept.accuracy_after:.2%} after."
+        f"Accuracy on {kept.rows_tested:,} held-out rows: {kept.accuracy_before:.2%} before, "
+        f"{kept.accuracy_after:.2%} after."
     )

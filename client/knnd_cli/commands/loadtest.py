@@ -57,7 +57,9 @@ def _numbers(text: str, option: str, most: float) -> list[float]:
 
 @contextlib.contextmanager
 def _served(connection: Connection) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The address of a real server, and how to connect: the one named, the directory's, or a new one."""
+    """The address of a real server, and how to connect: the one named, the directory's, or a new
+    one.
+    """
     if connection.server:
         yield connection.server, connection.remote_options
         return
@@ -163,7 +165,7 @@ def loadtest(
             plans = [
                 dataclasses.replace(plan, phase=at / count, **share)
                 for at, share in enumerate(shares)
-            ]  # type: ignore[arg-type]
+            ]
             described = f"{level:g} requests/s" if load.rate else f"{level:g} callers"
             return Result(
                 title,
@@ -181,13 +183,17 @@ def loadtest(
                     if other
                     else contextlib.nullcontext(model) as tested
                 ):
-                    # An index that only approximates hands exact search to the scan, which is measured already.
+                    # An index that only approximates hands exact search to the scan, which is
+                    # measured already.
                     own = targets[1:] if other in APPROXIMATE_ONLY else targets
                     for target, level in itertools.product(own, levels):
                         results.append(measure(tested, other or info.index, target, level))
                         advance(len(results))
 
-    method = f"Each request holds {load.batch:,} of {len(rows):,} rows, and each line was measured for {load.seconds:g} s after a warm-up."
+    method = (
+        f"Each request holds {load.batch:,} of {len(rows):,} rows, and each line was measured for "
+        f"{load.seconds:g} s after a warm-up."
+    )
     if report:
         from knnd_cli.reports.pages import load_page
 
@@ -199,5 +205,6 @@ def loadtest(
     print_table(table.headings, table.rows)
     if any(result.generator_bound for result in results):
         print(
-            "\nWhere the generator was the limit, the server can do more: raise --processes or --batch, or use another machine."
+            "\nWhere the generator was the limit, the server can do more: raise --processes or "
+            "--batch, or use another machine."
         )

@@ -38,7 +38,8 @@ def _print_info(info: knnd.ModelInfo) -> None:
         facts["tags"] = ", ".join(info.tags)
     if tuning := info.tuning:
         facts["tuning"] = (
-            f"{tuning.measure} {figure(tuning.before)} before and {figure(tuning.after)} after, on {tuning.rows:,} rows that it never saw"
+            f"{tuning.measure} {figure(tuning.before)} before and {figure(tuning.after)} after, "
+            f"on {tuning.rows:,} rows that it never saw"
         )
     print_table(["", ""], facts.items())
     # Of very many columns, only the ones that are not plain numbers are worth a line.

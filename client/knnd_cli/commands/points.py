@@ -35,9 +35,9 @@ def upsert(name: Name, file: File, roles: Roles, form: FileForm, connection: Con
     with (
         connection.model(name) as model,
         read_rows(file, form, roles, model.info()) as (points, given),
+        progress("Writing"),
     ):
-        with progress("Writing"):
-            ids = model.upsert(points, **given)
+        ids = model.upsert(points, **given)
     print(
         f"Upserted {len(ids):,} points"
         + (f", with ids {ids[0]} to {ids[-1]}." if len(ids) and "ids" not in given else ".")

@@ -147,7 +147,8 @@ def demo() -> None:
     server = runtime().start_server(ServerOptions(None, port=0, tokens=(token,)))
     try:
         print(
-            f"Started a server on {server.address}. The first run compiles its kernels, which takes about 20 s.",
+            f"Started a server on {server.address}. The first run compiles its kernels, which "
+            "takes about 20 s.",
             flush=True,
         )
         with knnd.connect(server.address, token=token, timeout=600) as client:
@@ -156,15 +157,18 @@ def demo() -> None:
                 predicted = model.predict(points[tested])
             info, many = model.info(), np.tile(points[tested], (50, 1))
             print(
-                f"Fitted {info.count:,} images of {info.dimensions} pixels, with the {info.index} index."
+                f"Fitted {info.count:,} images of {info.dimensions} pixels, with the {info.index} "
+                "index."
             )
             print(
-                f"Accuracy on {tested.sum()} other images: {(predicted == labels[tested]).mean():.1%}"
+                f"Accuracy on {tested.sum()} other images: "
+                f"{(predicted == labels[tested]).mean():.1%}"
             )
             start = time.perf_counter()
             model.predict(many)
             print(
-                f"In batches: {len(many) / (time.perf_counter() - start):,.0f} exact predictions a second"
+                f"In batches: {len(many) / (time.perf_counter() - start):,.0f} exact predictions "
+                "a second"
             )
             start = time.perf_counter()
             for row in many[:200]:

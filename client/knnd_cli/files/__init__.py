@@ -1,1 +1,4 @@
-"""Reading and writing users' files. `sources` opens one, and `cells` turns its cells into values."""
+"""Reading and writing users' files.
+
+`sources` opens one, and `cells` turns its cells into values.
+"""

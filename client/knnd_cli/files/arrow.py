@@ -36,7 +36,7 @@ def to_arrow(array: Array) -> Any:
 def to_numpy(array: Any, dtype: type = np.float64) -> Array:
     """Numbers or booleans. What is under a null is unspecified."""
     array = array.cast(pa.from_numpy_dtype(np.uint8 if dtype is bool else dtype), safe=False)
-    values = np.frombuffer(array.buffers()[1] or b"", np.uint8 if dtype is bool else dtype)
+    values: Array = np.frombuffer(array.buffers()[1] or b"", np.uint8 if dtype is bool else dtype)
     return values[array.offset : array.offset + len(array)].astype(dtype)
 
 

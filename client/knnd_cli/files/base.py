@@ -69,5 +69,6 @@ class Source(ABC):
             return self.names[int(column) - 1]
         hint = "positions count from 1, and " * column.isdecimal()
         raise self.refusal(
-            f"there is no column {show(column)}; {hint}it has {show_all(self.names, 20) or 'only points'}"
+            f"there is no column {show(column)}; {hint}it has "
+            f"{show_all(self.names, 20) or 'only points'}"
         )

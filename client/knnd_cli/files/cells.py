@@ -136,7 +136,9 @@ class Cells:
         return values
 
     def exact(self, name: str, kind: str | None = None) -> Column:
-        """A label, an id or a tag: whole numbers where each is written as one, and otherwise as typed."""
+        """A label, an id or a tag: whole numbers where each is written as one, and otherwise as
+        typed.
+        """
         words = self.words(name)
         if not self.source.textual or kind == "text":
             return words
@@ -148,7 +150,7 @@ class Cells:
             self._fault(
                 ~gaps & ~np.isin(flags, ["true", "false"]), name, "must hold true or false, not {}"
             )
-            return as_column(np.where(gaps, None, flags == "true"), name)  # type: ignore[call-overload]
+            return as_column(np.where(gaps, None, flags == "true"), name)
         if (
             (whole | gaps).all()
             and (whole.any() or kind)
@@ -160,11 +162,8 @@ class Cells:
         return words if kind is None else self.numbers(name)
 
     def required(self, column: Column, name: str) -> Column:
-        self._fault(
-            missing(column).reshape(len(column), -1).any(axis=1) if len(column) else column,
-            name,
-            "has no value",
-        )
+        gaps = np.asarray(missing(column).any(axis=tuple(range(1, column.ndim))))
+        self._fault(gaps, name, "has no value")
         return column
 
     def _vectors(self, name: str) -> Array:

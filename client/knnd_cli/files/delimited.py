@@ -1,6 +1,9 @@
-"""CSV and its kin. Python's csv module finds the layout and line numbers, and pyarrow reads the bulk.
+"""CSV and its kin.
 
-pyarrow is told everything and left to guess nothing, since its guesses, like other readers', lose data.
+Python's csv module finds the layout and line numbers, and pyarrow reads the bulk.
+
+pyarrow is told everything and left to guess nothing, since its guesses, like other readers', lose
+data.
 """
 
 import contextlib
@@ -169,7 +172,9 @@ class Delimited(Source):
     def _inspect(
         self, text: str, rest: io.TextIOWrapper, line: int
     ) -> tuple[str, list[tuple[str, str]]]:
-        """The slow, strict way: the text carried on to the end of its last row, and its uneven lines."""
+        """The slow, strict way: the text carried on to the end of its last row, and its uneven
+        lines.
+        """
         own, extra, broken = io.StringIO(text), list[str](), []
 
         def lines() -> Iterator[str]:

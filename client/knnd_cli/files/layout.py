@@ -48,7 +48,10 @@ def usual_width(records: Sequence[Record]) -> tuple[int, float]:
 
 
 def _without_titles(records: list[Record], width: int, form: FileForm) -> list[Record]:
-    """A title fills fewer cells than the header below it. Only a header can vouch for passing it over."""
+    """A title fills fewer cells than the header below it.
+
+    Only a header can vouch for passing it over.
+    """
     if form.skip_rows is not None or form.header is False:
         return records
     typical = sorted(_filled(cells) for _, cells in records)[len(records) // 2]
@@ -62,7 +65,8 @@ def _without_titles(records: list[Record], width: int, form: FileForm) -> list[R
                 ):
                     return records
                 raise InvalidInput(
-                    f"line {records[0][0]} may be a title or a short row; if a title, pass --skip-rows"
+                    f"line {records[0][0]} may be a title or a short row; if a title, pass "
+                    "--skip-rows"
                 )
             return records[at:]
     return records
@@ -123,7 +127,8 @@ def find_layout(records: list[Record], form: FileForm, expected: Collection[str]
         header = _has_header(records, width, expected) or False
     if header is None and (header := _has_header(records, width, expected)) is None:
         raise InvalidInput(
-            f"cannot tell whether line {records[0][0]} names the columns; pass --header or --no-header"
+            f"cannot tell whether line {records[0][0]} names the columns; pass --header or "
+            "--no-header"
         )
     if not header:
         return Layout(records[0][0], [f"column{at}" for at in range(1, width + 1)])

@@ -34,7 +34,10 @@ def _bare(text: str) -> str:
 
 
 def decimal_mark(columns: Iterable[Any]) -> str | None:
-    """What a file's trimmed cells show its decimal mark to be. None where it would change nothing."""
+    """What a file's trimmed cells show its decimal mark to be.
+
+    None where it would change nothing.
+    """
     shown = {".": 0, ",": 0}
     doubtful = None
     for column in columns:
@@ -51,7 +54,8 @@ def decimal_mark(columns: Iterable[Any]) -> str | None:
         return max(shown, key=shown.__getitem__)
     if doubtful:
         raise InvalidInput(
-            f"{show(doubtful)} could have a decimal comma or grouped thousands; pass --decimal , or --decimal ."
+            f"{show(doubtful)} could have a decimal comma or grouped thousands; pass --decimal , "
+            "or --decimal ."
         )
     return None
 

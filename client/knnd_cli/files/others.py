@@ -203,7 +203,8 @@ class Arrays(Source):
                 columns[other] = array
             elif other in expected:
                 raise InvalidInput(
-                    f"{show(name)} has the shape {points.shape}, but {show(other)} has {array.shape}"
+                    f"{show(name)} has the shape {points.shape}, but {show(other)} has "
+                    f"{array.shape}"
                 )
         return points, {
             name: columns[name]

@@ -74,7 +74,7 @@ def _whole(source: Source) -> Batch:
             for name in source.names
         },
         np.concatenate([batch.numbers for batch in batches]),
-        matrix=None if batches[0].matrix is None else np.concatenate([b.matrix for b in batches]),  # type: ignore[arg-type]
+        matrix=None if batches[0].matrix is None else np.concatenate([b.matrix for b in batches]),
         broken=[line for batch in batches for line in batch.broken],
     )
 
@@ -94,7 +94,8 @@ def _answer_columns(
             return None, []
         if len(found) != 1:
             raise source.refusal(
-                f"say which column holds the answers, with --{'regress' if info.task == 'regression' else 'classify'}"
+                "say which column holds the answers, with "
+                f"--{'regress' if info.task == 'regression' else 'classify'}"
             )
     return (found[0], []) if info.task == "classification" else (None, list(filter(None, found)))
 
@@ -108,7 +109,8 @@ def read_rows(
     options: dict[str, Any] | None = None,
     answers_optional: bool = False,
 ) -> Iterator[tuple[Features, dict[str, Any]]]:
-    """A whole file as points, and the keyword arguments that go with them, for a model or a new one.
+    """A whole file as points, and the keyword arguments that go with them, for a model or a new
+    one.
 
     For a new one, `options` are its settings, whose column names are resolved in place. A refusal
     raised within the block gets the file's own line number.

@@ -55,7 +55,9 @@ async def _drive(plan: Plan) -> Tally:
     for _ in range(int(plan.phase * len(starts))):
         next(batches)
     # Each caller stands for a client of its own, so its requests are not merged with the others'.
-    options: dict[str, Any] = plan.connect | {"retries": 0, "merge": False,
+    options: dict[str, Any] = plan.connect | {
+        "retries": 0,
+        "merge": False,
         "timeout": plan.connect.get("timeout") or _GRACE_SECONDS,
     }
     async with knnd.aio.connect(plan.address, **options) as client:

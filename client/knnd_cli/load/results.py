@@ -55,7 +55,7 @@ def speed(tallies: Sequence["Tally"], seconds: float) -> dict[str, Any]:
     }
 
 
-def quality(found: QueryResponse, exact: QueryResponse, given: dict[str, Any]) -> dict[str, float]:
+def quality(found: QueryResponse, exact: QueryResponse, given: dict[str, Any]) -> dict[str, Any]:
     assert found.neighbors is not None and exact.neighbors is not None
     figures = {
         "recall": float((found.neighbors.distances <= exact.neighbors.distances[:, -1:]).mean())

@@ -173,16 +173,16 @@ def regions(plane: Plane, k: int) -> Figure:
             label=label((*info.answer_names, "target")[0]),
         )
         axes.scatter(*plane.places[dots].T, c=targets[dots], **limits, **style)
-    else:
+    elif classes is not None and rows.labels is not None:
         palette = matplotlib.colormaps["tab10" if len(classes) <= 10 else "tab20"]
         colours = palette(np.arange(len(classes)) % palette.N)
         _backdrop(axes, colours[classes.searchsorted(predicted)], extent, alpha=0.35)
         axes.scatter(
             *plane.places[dots].T, c=colours[classes.searchsorted(rows.labels[dots])], **style
-        )  # type: ignore[index]
+        )
         if len(classes) <= _MOST_IN_LEGEND:
             keys = [Line2D([], [], marker="o", linestyle="", color=colour) for colour in colours]
-            figure.legend(
+            figure.legend(  # type: ignore[call-overload]
                 keys,
                 [f" {label(name)}" for name in classes],
                 loc="outside right upper",

@@ -15,10 +15,12 @@ from knnd_cli.reports import charts, maps, tables
 from knnd_cli.terminal import figure
 
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430 }
+body { max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
 h1 { margin-bottom: .2rem } h2 { font-size: 1.1rem; margin: 2rem 0 .5rem }
 div { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .25rem .7rem; border-bottom: 1px solid #dde2e8; text-align: right; white-space: nowrap }
+th, td { padding: .25rem .7rem; border-bottom: 1px solid #dde2e8 }
+th, td { text-align: right; white-space: nowrap }
 th:first-child, td:first-child { text-align: left } th { background: #f2f5f8 }
 img { display: block; width: 100%; max-width: 48rem; margin: 1.5rem 0 }
 """
@@ -33,7 +35,8 @@ def _html(block: Block) -> str:
             else ""
         )
         rows = ("".join(f"<td>{escape(figure(cell))}</td>" for cell in row) for row in block.rows)
-        return f"<h2>{escape(block.title)}</h2><div><table><tr>{head}</tr><tr>{'</tr><tr>'.join(rows)}</tr></table></div>"
+        body = "".join(f"<tr>{row}</tr>" for row in (head, *rows))
+        return f"<h2>{escape(block.title)}</h2><div><table>{body}</table></div>"
     if isinstance(block, Figure):
         data = base64.b64encode(charts.as_png(block)).decode()
         return f'<img alt="{escape(block.axes[0].get_title())}" src="data:image/png;base64,{data}">'
@@ -51,7 +54,10 @@ def _write(path: Path, title: str, blocks: Iterable[Block]) -> None:
 
 
 def _summary(info: knnd.ModelInfo) -> str:
-    return f"{info.task.capitalize()} on {info.count:,} points of {info.dimensions:,} columns, with k={info.k} and the {info.metric} metric."
+    return (
+        f"{info.task.capitalize()} on {info.count:,} points of {info.dimensions:,} columns, with "
+        f"k={info.k} and the {info.metric} metric."
+    )
 
 
 def evaluation_page(
@@ -76,8 +82,10 @@ def evaluation_page(
 
 def load_page(info: knnd.ModelInfo, results: Sequence[Result], method: str, path: Path) -> None:
     terms = (
-        "Recall is the share of neighbours found that are no farther than the true k-th. Agreement is the "
-        "share of predictions that equal those of exact search. Latency counts from when each request was due."
+        "Recall is the share of neighbours found that are no farther than the true k-th. "
+        "Agreement is the "
+        "share of predictions that equal those of exact search. Latency counts from when each "
+        "request was due."
     )
     figures = charts.speed_against_recall(results), charts.quality_against_speed(results)
     _write(

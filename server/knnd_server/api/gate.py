@@ -26,7 +26,7 @@ class Gate:
     def through(
         self, method: str, writes: bool, tokens: Tokens, context: Any, replies: Iterator[Any]
     ) -> Iterator[Any]:
-        """The replies, which are not begun unless the call is let in, nor continued once it ends."""
+        """The replies, not begun unless the call is let in, nor continued once it ends."""
         start, status, failure = time.perf_counter(), "CANCELLED", None
         with self._lock:
             self.queued += 1

@@ -64,7 +64,7 @@ def _open_catalog(options: ServerOptions, stack: contextlib.ExitStack) -> Catalo
         if not root.is_dir():
             raise InvalidInput(f"there is no directory {root} to follow")
         return Replica(Directory(root, None), cluster)
-    directory = root and Directory.claim(root)
+    directory = Directory.claim(root) if root else None
     if root and directory is None:
         raise Unavailable(f"another knnd process holds {root}")
     return Catalog(directory, cluster)

@@ -56,11 +56,10 @@ class ArrayEncoding(Encoding):
         return self.width
 
     def select(self, features: Features, first_row: int) -> Array:
-        if (
-            isinstance(features, dict) and features
-        ):  # the model has no names for these to clash with
-            if all(column.dtype.kind in "biuf" for column in features.values()):
-                features = np.column_stack(list(features.values()))
+        # The model has no names for a table's to clash with, so its columns count in their order.
+        columns = list(features.values()) if isinstance(features, dict) else []
+        if columns and all(column.dtype.kind in "biuf" for column in columns):
+            features = np.column_stack(columns)
         if isinstance(features, Sparse) and features.width == self.width:
             matrix = np.zeros((len(features), self.width), features.values.dtype)
             matrix[owners(features), features.columns] = features.values

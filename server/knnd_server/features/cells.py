@@ -63,7 +63,8 @@ def as_numbers(column: Column, name: str, first_row: int) -> Column:
         float,
         np.float64,
         lambda row: (
-            f"column {show(name)} must hold numbers, but row {first_row + row} has {show(column[row])}"
+            f"column {show(name)} must hold numbers, but row {first_row + row} has "
+            f"{show(column[row])}"
         ),
     )
 

@@ -54,7 +54,8 @@ def measured(values: Array, metric: Metric, first_row: int) -> Points:
         row, column = off[0]
         what = ("latitude", "longitude")[column]
         raise InvalidInput(
-            f"row {first_row + row} has a {what} of {values[row, column]:g}; haversine takes degrees, "
+            f"row {first_row + row} has a {what} of {values[row, column]:g}; haversine takes "
+            "degrees, "
             "latitude first"
         )
     points = Points.of(values, metric)

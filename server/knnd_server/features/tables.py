@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,7 +10,7 @@ import numpy as np
 from knnd.errors import InvalidInput, show_all
 from knnd.messages import ColumnInfo
 from knnd.settings import Settings
-from knnd.values import Features, Table, count_rows, factorise
+from knnd.values import Array, Features, Table, count_rows, factorise
 from knnd_server.features.base import Encoding, form_of
 from knnd_server.features.cells import pick
 from knnd_server.features.checks import check_finite, check_width, measured
@@ -63,7 +62,7 @@ class TableEncoding(Encoding):
     def dimensions(self) -> int:
         return len(self.used)
 
-    def weighted(self, metric: str, weights: Sequence[float]) -> "TableEncoding":
+    def weighted(self, metric: str, weights: Array) -> "TableEncoding":
         """With another metric, and a weight for each of the `used` columns."""
         by_name = {
             plan.name: float(weight) for plan, weight in zip(self.used, weights, strict=True)

@@ -69,7 +69,7 @@ class TextEncoding(Encoding):
     @cached_property
     def _idf(self) -> Array:
         """With one more at the end, for every later word."""
-        return np.log((1 + self.documents) / (1 + np.array([*self.frequencies, 1]))) + 1
+        return np.asarray(np.log((1 + self.documents) / (1 + np.array([*self.frequencies, 1]))) + 1)
 
     @property
     def dimensions(self) -> int:

@@ -1,4 +1,6 @@
-"""Wilson's editing, which finds doubtful labels, and Hart's condensing, which drops needless points."""
+"""Wilson's editing, which finds doubtful labels, and Hart's condensing, which drops needless
+points.
+"""
 
 import numpy as np
 
@@ -67,7 +69,7 @@ def _condensed(version: Version, kept: Array | None = None) -> Array:
 
 
 def condense(version: Version) -> tuple[Array, dict[str, object], Condensation]:
-    """The rows to keep, the settings that suit them, and what is lost on rows that played no part."""
+    """The rows to keep, the settings that suit them, and what is lost on unseen rows."""
     live, settings = version.live_rows(), version.schema.settings
     if len(live) < 10:
         raise InvalidInput("condensing needs at least 10 rows")

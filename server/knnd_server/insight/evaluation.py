@@ -57,7 +57,9 @@ def _by_size(predicted: Array, truth: Array) -> dict[str, Any]:
 
 
 def _contrast(version: Version) -> float | None:
-    """How much farther a typical point is than the nearest one, as a share of the nearest's distance."""
+    """How much farther a typical point is than the nearest one, as a share of the nearest's
+    distance.
+    """
     live = version.live_rows()
     if len(live) < 50:
         return None
@@ -97,7 +99,8 @@ def evaluate(version: Version, given: Rows | None, max_k: int) -> Evaluation:
         if given is not None and given.labels is not None and (trial.truth < 0).any():
             unseen = np.unique(given.labels[trial.truth < 0])
             notes.append(
-                f"{(trial.truth < 0).sum():,} rows have labels that the model has never seen; they count as errors."
+                f"{(trial.truth < 0).sum():,} rows have labels that the model has never seen; "
+                "they count as errors."
             )
     else:
         figures = _by_size(predicted, trial.truth)
@@ -112,12 +115,14 @@ def evaluate(version: Version, given: Rows | None, max_k: int) -> Evaluation:
         )
     if contrast is not None and contrast < _LOW_CONTRAST:
         notes.append(
-            f"Distances have lost their contrast: a typical point is only {contrast:.0%} farther than "
+            f"Distances have lost their contrast: a typical point is only {contrast:.0%} farther "
+            "than "
             "the nearest. Fewer or better columns may help."
         )
     if schema.tuning and given is None:
         notes.append(
-            "This model was tuned on these rows, so the figures are optimistic; see its tuning figures."
+            "This model was tuned on these rows, so the figures are optimistic; see its tuning "
+            "figures."
         )
     return Evaluation(
         method="leave-one-out" if given is None else "given rows",

@@ -17,7 +17,7 @@ from knnd_server.models.schema import CLASSIFICATION, SEARCH
 from knnd_server.models.version import Version
 from knnd_server.predict.weights import WEIGHTINGS
 
-_QUERIES, _HELD_OUT, _POINTS = 2000, 2000, 100_000
+_QUERIES, _FINAL_QUERIES, _HELD_OUT, _POINTS = 2000, 10_000, 2000, 100_000
 _KS = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 70, 100]
 _QUICK_KS = [5, 12, 30]
 _FACTORS = (0, 0.5, 2, 4)
@@ -39,7 +39,9 @@ def best_settings(
 ) -> tuple[float, int, str]:
     """The lowest loss, and its k and weighting."""
     ks = sorted({min(k, trial.found.rows.shape[1]) for k in ks})
-    losses = trial.losses(ks, weightings)[:, :, int(smooth)]
+    errors, smoothed = np.moveaxis(trial.losses(ks, weightings), 2, 0)
+    # Users judge by errors, and a little of the smooth loss steadies their count.
+    losses = smoothed if smooth else errors + 0.1 * smoothed
     weighting, k = np.unravel_index(losses.argmin(), losses.shape)
     return float(losses.min()), ks[k], weightings[weighting]
 
@@ -61,24 +63,25 @@ def _information(columns: Array, answers: Array) -> Array:
         np.add.at(joint, (column, answer), 1 / len(answer))
         apart, seen = np.outer(joint.sum(axis=1), joint.sum(axis=0)), joint > 0
         found.append(max((joint[seen] * np.log(joint[seen] / apart[seen])).sum(), 0.0))
-    return np.round(np.array(found) / (np.mean(found) or 1), 2)
+    return np.asarray(np.round(np.array(found) / (np.mean(found) or 1), 2))
 
 
 class _Search:
     def __init__(self, version: Version, named: Collection[str]) -> None:
         self._version, self._named, settings = version, named, version.schema.settings
-        self._queries = trials.sample_of(version.live_rows(), _QUERIES, seed=1)
         self._ks = [settings.k] if "k" in named else None
         self._weightings = [settings.weights] if "weights" in named else list(WEIGHTINGS)
 
-    def judge(self, encoding: Encoding, ks: list[int] = _QUICK_KS) -> _Result:
-        ks, schema = self._ks or ks, self._version.schema
+    def judge(self, encoding: Encoding, final: bool = False) -> _Result:
+        """Quickly and by the smooth loss, or else thoroughly and by errors."""
+        ks, schema = self._ks or (_KS if final else _QUICK_KS), self._version.schema
         try:
             version = self._version.encoded(dataclasses.replace(schema, encoding=encoding))
         except InvalidInput:  # a zero vector, under cosine
             return _Result(encoding, math.inf, 0, "")
-        trial = trials.leave_one_out(version, self._queries, max(ks))
-        return _Result(encoding, *best_settings(trial, ks, self._weightings))
+        rows = trials.sample_of(version.live_rows(), _FINAL_QUERIES if final else _QUERIES, seed=1)
+        trial = trials.leave_one_out(version, rows, max(ks))
+        return _Result(encoding, *best_settings(trial, ks, self._weightings, smooth=not final))
 
     def encoding(self) -> Encoding:
         start, settings = self._version.schema.encoding, self._version.schema.settings
@@ -98,8 +101,8 @@ class _Search:
         version, rows = self._version, trials.sample_of(self._version.live_rows(), 20_000)
         starts = (
             np.ones(start.dimensions),
-            _information(version.points(rows).values, version.answers(rows)),
-        )  # type: ignore[arg-type]
+            _information(version.points(rows).values, np.asarray(version.answers(rows))),
+        )
         tried = [
             (self.judge(start.weighted(m, w)), m, w) for m in metrics for w in starts if w.any()
         ]
@@ -127,7 +130,7 @@ def tune(version: Version, named: Collection[str]) -> Version:
     unseen = trials.sample_of(live, min(len(live) // 5, _HELD_OUT))
     rest = version.subset(trials.sample_of(np.setdiff1d(live, unseen), _POINTS))
     search = _Search(rest, named)
-    best = search.judge(search.encoding(), _KS)
+    best = search.judge(search.encoding(), final=True)
     settings = dataclasses.replace(
         schema.settings, k=best.k, weights=best.weighting, metric=best.encoding.metric
     )

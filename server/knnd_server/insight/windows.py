@@ -53,4 +53,5 @@ def log_sums(points: Array, allowed: Array, queries: Array, window: int, bandwid
                 elif scores[at] < low + _NEGLIGIBLE:
                     total += math.exp(low - scores[at])
             least[q], totals[q] = low, total
-    return np.log(totals) - least
+    logs: Array = np.log(totals) - least
+    return logs

@@ -165,7 +165,9 @@ class Catalog:
             )
         try:
             with disk_errors():
-                version = dataclasses.replace(fit(files and files.folder), fit=fit_of(folder))
+                version = dataclasses.replace(
+                    fit(files.folder if files else None), fit=fit_of(folder)
+                )
             for part in version.parts:
                 part.segment.build_index(version.schema.settings)
             if files:
@@ -189,7 +191,9 @@ class Catalog:
 
     @contextlib.contextmanager
     def _replacing(self, name: str) -> Iterator[None]:
-        """Ends the fit that has this name, if the block succeeds in taking or removing its manifest."""
+        """Ends the fit that has this name, if the block succeeds in taking or removing its
+        manifest.
+        """
         model = self._models.get(name)
         files = model.files if model else None
         if model is None and self.directory:
@@ -210,7 +214,7 @@ class Catalog:
                 self._models.pop(name, None)
 
     def close(self, tidy: bool) -> None:
-        """With `tidy`, first does the upkeep that is due, for a process too brief to have done it."""
+        """With `tidy`, first does the upkeep that is due, which a brief process has not done."""
         self.upkeep.stop()
         with self._turns:
             self._turns.wait_for(lambda: not self._in_use)

@@ -1,4 +1,7 @@
-"""The connection to a Dask cluster. Placing tasks, and running them again after a loss, is Dask's work."""
+"""The connection to a Dask cluster.
+
+Placing tasks, and running them again after a loss, is Dask's work.
+"""
 
 import contextlib
 import importlib.util
@@ -20,7 +23,8 @@ class Cluster:
     def __init__(self, address: str) -> None:
         if importlib.util.find_spec("distributed") is None:
             raise InvalidInput(
-                '--dask needs Dask; install it with `pip install ".[cluster]"` in a checkout of knnd'
+                '--dask needs Dask; install it with `pip install ".[cluster]"` in a checkout of '
+                "knnd"
             )
         self._address = address
         self._client: Any = None
@@ -54,7 +58,10 @@ class Cluster:
         )
 
     def wait(self, future: Any, give_up: Callable[[float], bool] = lambda seconds: False) -> None:
-        """Until the task is done, or cannot be. `give_up` is asked now and then, with the time so far."""
+        """Until the task is done, or cannot be.
+
+        `give_up` is asked now and then, with the time so far.
+        """
         start = staffed_at = time.monotonic()
         done = threading.Event()
         future.add_done_callback(lambda _: done.set())

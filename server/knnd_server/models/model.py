@@ -111,7 +111,10 @@ class Model:
             self._writing.wait_for(lambda: not self.merging)
 
     def merge(self, segments: Sequence[Segment] | None = None) -> None:
-        """Rewrites neighbouring segments, or all, as one indexed segment or as even shards. Writes carry on meanwhile."""
+        """Rewrites neighbouring segments, or all, as one indexed segment or as even shards.
+
+        Writes carry on meanwhile.
+        """
         with self._writing:
             if segments is None:
                 self.await_merges()

@@ -42,7 +42,7 @@ def _without(version: Version, deleted: list[Array]) -> Version:
 
 
 class ModelFiles:
-    """Not safe for two checkpoints at once, or for a commit during `sweep`; `Model` sees to that."""
+    """`Model` sees to it that checkpoints take turns, and that no commit runs during `sweep`."""
 
     def __init__(self, path: Path, manifest: Manifest, cluster: Cluster | None) -> None:
         self._path, self.manifest, self.cluster = path, manifest, cluster
@@ -161,7 +161,9 @@ class ModelFiles:
         return segment, schema
 
     def load(self, commits: list[Commit], earlier: Version | None = None) -> Version:
-        """The manifest's version with these later commits applied, sharing what it can with an earlier one."""
+        """The manifest's version with these later commits applied, sharing what it can with an
+        earlier one.
+        """
         manifest, schema, known = self.manifest, Schema.from_record(self.manifest.schema), {}
         if earlier and earlier.fit == fit_of(manifest.folder):
             schema = dataclasses.replace(schema, vocabulary=earlier.schema.vocabulary)

@@ -34,7 +34,10 @@ class Replica(Catalog):
         return status.st_ino, status.st_mtime_ns
 
     def _load(self, name: str) -> None:
-        """Swaps in the latest snapshot, ready to search. Until then, the last one goes on serving."""
+        """Swaps in the latest snapshot, ready to search.
+
+        Until then, the last one goes on serving.
+        """
         current = self._models.get(name)
         for _ in range(_TRIES):
             stamp = self._stamp(name)
@@ -67,7 +70,7 @@ class Replica(Catalog):
                             self._load(name)
                 except FileNotFoundError:  # dropped
                     for known in (self._models, self._damage, self._seen):
-                        known.pop(name, None)  # type: ignore[attr-defined]
+                        known.pop(name, None)
                 except Exception:
                     if not self._stopped.is_set():
                         _log.exception("could not follow model %s", name)

@@ -35,9 +35,10 @@ def first_repeat(ids: Column) -> Any:
 
 
 def settings_from_record(record: dict[str, Any]) -> Settings:
-    return Settings(
-        **{n: tuple(v) if isinstance(v, list) else v for n, v in record["settings"].items()}
-    )
+    fields: dict[str, Any] = {
+        n: tuple(v) if isinstance(v, list) else v for n, v in record["settings"].items()
+    }
+    return Settings(**fields)
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,10 @@ class Schema:
         return ids if kind == "text" else ids.astype(np.int64)
 
     def check(self, rows: Rows, stored: bool = True) -> Rows:
-        """The rows in the form that is stored, or a refusal. Rows that are only tested need no ids."""
+        """The rows in the form that is stored, or a refusal.
+
+        Rows that are only tested need no ids.
+        """
         labels, targets, ids = rows.labels, rows.targets, rows.ids
         for what, given, task in (
             ("labels", labels, CLASSIFICATION),
@@ -109,7 +113,8 @@ class Schema:
         if targets is not None:
             if targets.shape[1:] != self.outputs or targets.dtype.kind == "M":
                 raise InvalidInput(
-                    f"targets must be numbers of the shape {(len(rows), *self.outputs)}, not {targets.shape}"
+                    f"targets must be numbers of the shape {(len(rows), *self.outputs)}, not "
+                    f"{targets.shape}"
                 )
             check_finite(targets := targets.astype(np.float64), "the targets")
         if ids is not None:
@@ -143,7 +148,7 @@ class Schema:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Schema":
-        restored = {
+        restored: dict[str, Any] = {
             "settings": settings_from_record(record),
             "encoding": fitting.from_record(record["encoding"]),
             "outputs": tuple(record["outputs"]),

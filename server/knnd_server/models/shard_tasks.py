@@ -1,4 +1,7 @@
-"""What Dask workers run. They hold nothing that a file on the shared storage could not give again."""
+"""What Dask workers run.
+
+They hold nothing that a file on the shared storage could not give again.
+"""
 
 import threading
 from pathlib import Path
@@ -18,7 +21,10 @@ from knnd_server.store.files import read_file, write_file
 
 
 class Shard:
-    """An indexed segment. Dask moves or spills only its path, and it is loaded again on first use."""
+    """An indexed segment.
+
+    Dask moves or spills only its path, and it is loaded again on first use.
+    """
 
     def __init__(self, path: Path, schema: dict[str, Any]) -> None:
         self._path, self._record, self._lock = path, schema, threading.Lock()

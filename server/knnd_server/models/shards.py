@@ -78,7 +78,7 @@ class FarSegment(Segment):
         future = self._cluster.submit(shard_tasks.search, shard, queries, k, bits, recall)
         return lambda: self._cluster.result(
             future, lambda waited: waited > _LOADING_SECONDS and not shard.done()
-        )  # type: ignore[no-any-return]
+        )
 
 
 def spread(

@@ -115,7 +115,7 @@ class Version:
     def answers(self, rows: Array) -> Array | None:
         """The rows' positions in `classes`, or their targets."""
         if self.schema.task == CLASSIFICATION:
-            return self.classes.ranks[self.gather(rows, lambda segment: segment.label_numbers)]  # type: ignore[no-any-return]
+            return self.classes.ranks[self.gather(rows, lambda segment: segment.label_numbers)]
         return (
             self.gather(rows, lambda s: s.rows.targets) if self.schema.task == REGRESSION else None
         )

@@ -28,7 +28,8 @@ def _quantile(ascending: Array, coverage: float) -> Array:
     rank = math.ceil((count + 1) * coverage - 1e-9)
     if rank > count:
         raise InvalidInput(
-            f"a coverage of {coverage:g} needs at least {math.ceil(coverage / (1 - coverage) - 1e-9):,} "
+            f"a coverage of {coverage:g} needs at least "
+            f"{math.ceil(coverage / (1 - coverage) - 1e-9):,} "
             f"calibration rows, and there are {count:,}"
         )
     return np.asarray(ascending[max(rank, 1) - 1])
@@ -66,7 +67,8 @@ class Conformal:
         if doubt >= 1:
             most = math.floor(1000 * (self._doubts < 1).sum() / (len(self._doubts) + 1)) / 1000
             raise InvalidInput(
-                f"this data supports a coverage of up to {most:g}, not {coverage:g}: beyond that, the "
+                f"this data supports a coverage of up to {most:g}, not {coverage:g}: beyond that, "
+                "the "
                 f"true label is too often absent from the {BREADTH} nearest points"
             )
         shares = near.nearest(BREADTH).shares("adaptive")
@@ -80,7 +82,7 @@ class Conformal:
 
     @cached_property
     def _residuals(self) -> tuple[Array, Array]:
-        """In units of each row's spread, ascending; and a floor that keeps a spread from being 0."""
+        """In units of each row's spread, ascending; and a floor that keeps spreads above 0."""
         assert self.near is not None and self.truth is not None
         centres, spreads = self._centre_and_spread(self.near)
         misses = np.abs(self.truth - centres)

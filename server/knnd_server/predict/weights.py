@@ -12,7 +12,10 @@ def _uniform(distances: Array) -> Array:
 
 
 def _inverse(distances: Array) -> Array:
-    """1/d, times the nearest distance so that it cannot overflow. Points at 0 take all the weight."""
+    """1/d, times the nearest distance so that it cannot overflow.
+
+    Points at 0 take all the weight.
+    """
     return np.divide(distances[:, :1], distances, out=np.ones(distances.shape), where=distances > 0)
 
 

@@ -11,7 +11,9 @@ _WORTHWHILE = 0.05  # the share of a sample that repeats within it
 
 def _hashes(points: Points) -> Array:
     words = np.dtype(f"u{min(points.values.itemsize, 4)}")
-    factors = np.random.default_rng(0).integers(2**63, size=points.values[:1].nbytes // words.itemsize, dtype=np.uint64)
+    factors = np.random.default_rng(0).integers(
+        2**63, size=points.values[:1].nbytes // words.itemsize, dtype=np.uint64
+    )
     return np.concatenate([part.values.view(words) @ factors for part in points.blocks()])
 
 

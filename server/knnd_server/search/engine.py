@@ -68,7 +68,9 @@ def search(
         index = rough = None
     mask = EVERY_ROW if allowed is None else frozen(allowed)
     order = index.arrangement(queries) if index and not rough else None
-    found = _Search(points, index, k, mask, passing).run(queries if order is None else queries[order], rough, 1)
+    found = _Search(points, index, k, mask, passing).run(
+        queries if order is None else queries[order], rough, 1
+    )
     if order is None:
         return found
     back = np.empty_like(order)

@@ -107,7 +107,7 @@ class Points:
 
     @cached_property
     def reserved(self) -> Array:
-        """Rows that no index is trained on, so that they can stand for new queries in calibration."""
+        """Rows that no index is trained on, so that they can stand for new queries."""
         return np.random.default_rng(2).choice(
             len(self), min(_RESERVED, len(self) // 8), replace=False
         )

@@ -14,13 +14,17 @@ from knnd_server.search.indexes.base import Effort, Index, Rough, State
 from knnd_server.search.points import Points
 from knnd_server.search.sparse_points import AnyPoints
 
-_LEAST_CALIBRATED = 2048  # points; fewer cannot spare enough queries, and are quick to search exactly
+_LEAST_CALIBRATED = (
+    2048  # points; fewer cannot spare enough queries, and are quick to search exactly
+)
 _LEAST_SHARE = 0.7  # recall is calibrated with all rows allowed, and fails under heavy filters
 _THIN_ENOUGH = 0.7  # the most of the rows that are worth a second index without the other copies
 
 
 def _part(state: State | None, prefix: str) -> State | None:
-    return {n.removeprefix(prefix): a for n, a in (state or {}).items() if n.startswith(prefix)} or None
+    return {
+        n.removeprefix(prefix): a for n, a in (state or {}).items() if n.startswith(prefix)
+    } or None
 
 
 class Searcher:
@@ -70,35 +74,62 @@ class Searcher:
         choice = self._calibration.choose(k, recall, self._settings.index == "auto")
         return choice.recall if choice else 1.0
 
-    def _effort(self, rough: Rough, k: int, allowed: Array | None, recall: float | None) -> tuple[Effort | None, int]:
+    def _effort(
+        self, rough: Rough, k: int, allowed: Array | None, recall: float | None
+    ) -> tuple[Effort | None, int]:
         """How hard to look, and for how many. No effort means exactly."""
         settings, target = self._settings, recall or self._settings.recall
-        if target == 1 or (allowed is not None and np.count_nonzero(allowed) < _LEAST_SHARE * len(allowed)):
+        if target == 1 or (
+            allowed is not None and np.count_nonzero(allowed) < _LEAST_SHARE * len(allowed)
+        ):
             return None, k
         if not recall and (pinned := rough.pinned(k, settings)):
             return pinned, k
         choice = self._calibration.choose(k, target, settings.index == "auto")
         return (choice.effort, choice.k) if choice else (None, k)
 
-    def _without_spare_copies(self, ranks: Array, k: int) -> tuple[Array, Points, Index | None] | None:
+    def _without_spare_copies(
+        self, ranks: Array, k: int
+    ) -> tuple[Array, Points, Index | None] | None:
         copies = 1 << max(k - 1, 7).bit_length()
         with self._thinning:
             if copies not in self._thinned:
                 rows, self._thinned[copies] = np.flatnonzero(ranks < copies), None
                 if len(rows) <= _THIN_ENOUGH * len(ranks):
                     points = self._points[rows]
-                    self._thinned[copies] = rows, points, indexes.build(self._recipe, points.plain())
+                    self._thinned[copies] = (
+                        rows,
+                        points,
+                        indexes.build(self._recipe, points.plain()),
+                    )
             return self._thinned[copies]
 
-    def search(self, queries: AnyPoints, k: int, allowed: Array | None, recall: float | None) -> Found:
+    def search(
+        self, queries: AnyPoints, k: int, allowed: Array | None, recall: float | None
+    ) -> Found:
         """With no recall, at the model's own setting."""
-        if self._ranks is not None and allowed is None and (thinned := self._without_spare_copies(self._ranks, k)):
+        if (
+            self._ranks is not None
+            and allowed is None
+            and (thinned := self._without_spare_copies(self._ranks, k))
+        ):
             rows, points, index = thinned
             found = search(points, index, queries, k, None)
             return Found(rows[found.rows], found.distances)
         if self._rough:
             effort, wanted = self._effort(self._rough, k, allowed, recall)
             if effort:
-                found = search(self._points, self._exact, queries, wanted, allowed, self._rough.at(effort, wanted))
-                return found if wanted == k else Found(found.rows[:, :k].copy(), found.distances[:, :k].copy())
+                found = search(
+                    self._points,
+                    self._exact,
+                    queries,
+                    wanted,
+                    allowed,
+                    self._rough.at(effort, wanted),
+                )
+                return (
+                    found
+                    if wanted == k
+                    else Found(found.rows[:, :k].copy(), found.distances[:, :k].copy())
+                )
         return search(self._points, self._exact, queries, k, allowed)

@@ -35,7 +35,9 @@ class Queries:
         with self._large:
             return self._answer(request)
 
-    def stream(self, first: QueryRequest, requests: Iterable[QueryRequest]) -> Iterator[QueryResponse]:
+    def stream(
+        self, first: QueryRequest, requests: Iterable[QueryRequest]
+    ) -> Iterator[QueryResponse]:
         question = self._question(first)
         for request in requests:
             pieces = question.answers(request.points, self.on_batch)
@@ -57,7 +59,9 @@ class Queries:
         answer: QueryResponse = merge(list(question.answers(request.points, self.on_batch)))
         return answer
 
-    def _answer_together(self, _: Hashable, requests: list[QueryRequest]) -> list[QueryResponse | None]:
+    def _answer_together(
+        self, _: Hashable, requests: list[QueryRequest]
+    ) -> list[QueryResponse | None]:
         if len(requests) == 1:
             return [self._answer(requests[0])]
         with working_alone():

@@ -65,13 +65,19 @@ class Question:
         checked({"k": request.k, "weights": request.weights, "recall": request.recall})
         k = self._k = request.k or schema.settings.k
         self._weighting = request.weights or schema.settings.weights
-        tests = self._tests = checked_tests(request.where, schema.tag_kinds) if request.where else ()
+        tests = self._tests = (
+            checked_tests(request.where, schema.tag_kinds) if request.where else ()
+        )
         outputs = self._outputs = _checked_outputs(request, schema.task)
         self._width = max(k, *[_NEEDS[output][1] for output in outputs])
         if outputs & _CALIBRATED:
-            self._conformal = calibrations.get(model, version, k, self._weighting, tests, request.recall)
+            self._conformal = calibrations.get(
+                model, version, k, self._weighting, tests, request.recall
+            )
         if Output.DENSITY in outputs:
-            self._density = Density(version, tests, request.method or "gaussian", request.bandwidth, k)
+            self._density = Density(
+                version, tests, request.method or "gaussian", request.bandwidth, k
+            )
         self._classes_key, self._answered = request.classes_key, 0
         per_neighbor = 24 + 8 * math.prod(schema.outputs)
         by_class = 8 * len(version.label_counts) if outputs & _BY_CLASS else 0
@@ -85,7 +91,9 @@ class Question:
             self._monitor.offer(queries, found, lambda some: version.search(some, k, tests))
         return found
 
-    def answers(self, features: Features | None, on_batch: Callable[[int], object]) -> Iterator[QueryResponse]:
+    def answers(
+        self, features: Features | None, on_batch: Callable[[int], object]
+    ) -> Iterator[QueryResponse]:
         """Answers for the next rows, a bounded piece at a time."""
         if features is None:
             raise InvalidInput("a query needs points")
@@ -132,9 +140,7 @@ class Question:
         if outputs.isdisjoint(_VOTED):
             return fields
         if len(found.rows) and not found.rows.size:
-            cause = (
-                "no point passes the filter" if self._tests else "the model has no points"
-            )
+            cause = "no point passes the filter" if self._tests else "the model has no points"
             raise EmptyModel(f"there is nothing to predict from: {cause}")
         near, coverage = version.neighborhoods(found), self._request.coverage or 0.9
         if Output.PREDICTION in outputs:
@@ -151,7 +157,9 @@ class Question:
         return fields
 
     def _within(self, queries: AnyPoints) -> dict[str, Any]:
-        """Asks for ever more neighbours, until the last is outside the radius or one past the limit."""
+        """Asks for ever more neighbours, until the last is outside the radius or one past the
+        limit.
+        """
         radius, pending, k = self._request.radius, np.arange(len(queries)), 2
         rounds: list[tuple[Array, ...]] = []
         while len(pending) or not rounds:

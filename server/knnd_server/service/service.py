@@ -122,7 +122,9 @@ class Service:
     def query(self, request: m.QueryRequest) -> m.QueryResponse:
         return self.queries.answer(request)
 
-    def stream_query(self, first: m.QueryRequest, stream: Iterable[Any]) -> Iterator[m.QueryResponse]:
+    def stream_query(
+        self, first: m.QueryRequest, stream: Iterable[Any]
+    ) -> Iterator[m.QueryResponse]:
         return self.queries.stream(first, stream)
 
     # Insight

@@ -59,7 +59,7 @@ def fit_sharded(
         parts.append(Part(FarSegment(cluster, folder / write_segment(folder, segment), schema)))
     if (
         repeat := first_repeat(np.concatenate([part.segment.rows.ids for part in parts]))
-    ) is not None:  # type: ignore[misc]
+    ) is not None:
         raise InvalidInput(f"id {show(repeat)} is given twice in one call")
     first, *others = spread(cluster, folder, parts, schema, schema.settings.shards)
     version = Version.of("", schema, first, counters)

@@ -110,7 +110,7 @@ def gathered_rows(first: Any, requests: Iterable[Any], budget: MemoryBudget) -> 
 
 
 def pieces_of(first: Any, requests: Iterable[Any], budget: MemoryBudget) -> Iterator[Rows]:
-    """An upload's rows as they come, for a model that keeps only their ids, answers and tags here."""
+    """An upload's rows as they come, for a model that keeps their points elsewhere."""
     total = _total(first, first.rows)
     with budget.reserve(total * _HELD_PER_ROW):
         for part in _counted((request.rows for request in requests), total, bool(first.total_rows)):

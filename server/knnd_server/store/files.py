@@ -76,7 +76,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def map_file(path: Path) -> Any:
-    """The record batch in a file, checked but not held: only the parts that are used take memory."""
+    """The record batch in a file, checked but not held: only what is used takes memory."""
     with _reading(path), path.open("rb") as file:
         checksum = 0
         while data := file.read(1 << 20):

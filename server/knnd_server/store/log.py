@@ -22,7 +22,8 @@ _SETUP = """
     PRAGMA synchronous = FULL;
     PRAGMA secure_delete = ON;
     CREATE TABLE IF NOT EXISTS commits (
-        revision INTEGER PRIMARY KEY, counters TEXT, file TEXT, rows BLOB, deleted BLOB, checksum INTEGER
+        revision INTEGER PRIMARY KEY, counters TEXT, file TEXT, rows BLOB, deleted BLOB,
+        checksum INTEGER
     );
     CREATE TABLE IF NOT EXISTS receipts (request_id TEXT UNIQUE, result INTEGER);
 """

@@ -7,15 +7,26 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from knnd.values import Array, Column, Features, Rows, Sparse, objects
+from knnd.values import Array, Column, Features, Rows, Sparse, factorise, kind_of, objects
+
+
+def _strings(column: Column) -> Any:
+    words, codes = factorise(column)
+    data = [word.encode() for word in words]
+    buffers = np.cumsum([0, *map(len, data)]), b"".join(data)
+    distinct = pa.Array.from_buffers(
+        pa.large_string(), len(data), [None, *map(pa.py_buffer, buffers)]
+    )
+    coded = np.packbits(codes >= 0, bitorder="little"), codes
+    places = pa.Array.from_buffers(pa.int32(), len(codes), [*map(pa.py_buffer, coded)])
+    return pa.DictionaryArray.from_arrays(places, distinct)
 
 
 def _to_arrow(array: Array) -> Any:
     if array.ndim == 2:
         return pa.FixedSizeListArray.from_arrays(_to_arrow(array.reshape(-1)), array.shape[1])
     if array.dtype == object:
-        text = isinstance(next((cell for cell in array if cell is not None), ""), str)
-        return pa.array(array, pa.large_string() if text else None)
+        return _strings(array) if kind_of(array) == "text" else pa.array(array)
     if array.dtype == np.bool_:
         data = np.packbits(array, bitorder="little")
     else:
@@ -29,7 +40,17 @@ def _to_numpy(column: Any) -> Column:
     kind = column.type
     if pa.types.is_fixed_size_list(kind):
         return _to_numpy(column.values).reshape(len(column), kind.list_size)
-    if column.null_count or pa.types.is_large_string(kind):
+    if pa.types.is_dictionary(kind):
+        codes = np.frombuffer(column.buffers()[1] or b"", np.int32, len(column))
+        if column.null_count:
+            valid = np.unpackbits(
+                np.frombuffer(column.buffers()[0], np.uint8), count=len(codes), bitorder="little"
+            )
+            codes = np.where(valid, codes, -1)
+        if len(codes) < len(column.dictionary):  # a few rows of a large file
+            return objects(column.to_pylist())
+        return objects([*column.dictionary.to_pylist(), None])[codes]
+    if column.null_count:
         return objects(column.to_pylist())
     data = np.frombuffer(column.buffers()[1] or b"", np.uint8)
     if pa.types.is_boolean(kind):

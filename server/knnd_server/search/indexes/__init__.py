@@ -35,7 +35,9 @@ KINDS = {
     "faiss-flat": Kind("faiss_flat.FlatIndex", ("manhattan",), "faiss"),
     "torch": Kind("gpu.index.TorchIndex", ("manhattan",), "torch"),
     "faiss-lsh": Kind("faiss_rough.LshIndex", (), "faiss", ("nbits", "candidates")),
-    "faiss-hnsw": Kind("faiss_rough.HnswIndex", ("manhattan",), "faiss", ("hnsw_m", "ef_search", "candidates")),
+    "faiss-hnsw": Kind(
+        "faiss_rough.HnswIndex", ("manhattan",), "faiss", ("hnsw_m", "ef_search", "candidates")
+    ),
     "faiss-ivf": Kind("faiss_rough.IvfIndex", (), "faiss", ("nlist", "nprobe", "candidates")),
 }
 

@@ -34,7 +34,8 @@ class Candidates:
     bounds: Array = field(default_factory=lambda: _NO_BOUNDS)
     """Optional float32 [query, width] lower bounds, ascending, that let refining stop early."""
     order: Array = field(default_factory=lambda: _ANY_ORDER)
-    """Optional int32: the queries with similar ones together, so that refining finds rows cached."""
+    """Optional int32: the queries with similar ones together, so that refining finds rows cached.
+    """
 
     def __getitem__(self, queries: slice) -> "Candidates":
         return Candidates(self.rows[queries], self.floors[queries], self.unit, self.bounds[queries])
@@ -111,7 +112,8 @@ class Rough(ABC):
     """An index that can trade recall for speed."""
 
     needs_held_out = False
-    """Whether masking the rows that calibrate it is not enough, so that it is built without them."""
+    """Whether masking the rows that calibrate it is not enough, so that it is built without them.
+    """
 
     @abstractmethod
     def ladders(self, k: int) -> list[list[Effort]]:

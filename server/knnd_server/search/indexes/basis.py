@@ -1,5 +1,6 @@
 """Chooses the directions that the scan keeps, and cuts them into stages."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,7 +56,7 @@ def choose_basis(sample: Array, count: int) -> Basis:
     directions[:dimensions] = vectors.T[::-1][:kept]
     # A random turn within each stage evens out its columns, so that they use all of their codes.
     random = np.random.default_rng(0)
-    for first, last in zip(edges, edges[1:], strict=False):
+    for first, last in itertools.pairwise(edges):
         turn, _ = np.linalg.qr(random.standard_normal((last - first, last - first)))
         directions[first:last] = turn @ directions[first:last]
     return Basis(directions, np.array(edges), np.append(0, shares)[np.minimum(edges, dimensions)])

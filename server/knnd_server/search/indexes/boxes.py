@@ -38,12 +38,21 @@ class BoxIndex(Index):
             levels.insert(0, (_in_runs(low, np.inf), _in_runs(high, np.inf)))
         lows, highs = (aligned_copy(np.concatenate(side)) for side in zip(*levels, strict=True))
         starts = np.cumsum([0, *(len(runs) for runs, _ in levels[:-1])])
-        self._tree = aligned_copy(_in_runs(values, np.inf)), lows, highs, starts, rows, points.metric.power
+        self._tree = (
+            aligned_copy(_in_runs(values, np.inf)),
+            lows,
+            highs,
+            starts,
+            rows,
+            points.metric.power,
+        )
 
     def width(self, k: int, share: float) -> int:
         return 4 * k + 56
 
-    def _scan(self, queries: Points, k: int, width: int, allowed: Array) -> tuple[Array, Array, Array, int]:
+    def _scan(
+        self, queries: Points, k: int, width: int, allowed: Array
+    ) -> tuple[Array, Array, Array, int]:
         frame = self._frame.centre, self._frame.scale
         return scan_boxes(self._tree, frame, queries.operand, k, width, allowed)
 
@@ -59,5 +68,7 @@ class BoxIndex(Index):
         if len(queries) < _ARRANGED or self._tree[0].nbytes < _CACHE_BYTES:
             return None
         order = np.arange(len(queries), dtype=np.int32)
-        arrange(self._frame.place(queries.plain())[0], order, 1 << (len(order) - 1).bit_length(), 128)
+        arrange(
+            self._frame.place(queries.plain())[0], order, 1 << (len(order) - 1).bit_length(), 128
+        )
         return order

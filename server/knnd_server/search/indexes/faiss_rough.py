@@ -104,8 +104,8 @@ class IvfIndex(_FaissIndex):
 class HnswIndex(_FaissIndex):
     """A graph. An effort is (candidates, efSearch).
 
-    A point in the graph would lead a search straight to its own neighbours, even when masked. So the
-    points that calibrate it are added only afterwards.
+    A point in the graph would lead a search straight to its own neighbours, even when masked. So
+    the points that calibrate it are added only afterwards.
     """
 
     needs_held_out = True

@@ -31,7 +31,10 @@ def euclidean_floors(last: Array, squares: Array, error: float, lost: float = _U
 
 
 def direct_floors(last: Array, squares: Array, dimensions: int, metric: str) -> Array:
-    """From the last distance by float32 differences. Narrowing moved q and x by FLOAT32 of their size."""
+    """From the last distance by float32 differences.
+
+    Narrowing moved q and x by FLOAT32 of their size.
+    """
     sizes = np.sqrt(squares * (dimensions if metric == "manhattan" else 1))
     floors = (last - 2.02 * FLOAT32 * sizes - math.sqrt(_UNDERFLOW)) / (
         1 + float32_error(dimensions)

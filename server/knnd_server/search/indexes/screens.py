@@ -16,7 +16,7 @@ def _boxes_win(boxes: BoxIndex, points: AnyPoints) -> bool:
     The costs are nanoseconds on one core; only their ratios matter.
     """
     opened = boxes.runs_opened(points[points.reserved[:100]].as_queries())
-    return opened * (25 + 3 * points.dimensions) < 2000 + 0.25 * len(points)
+    return bool(opened * (25 + 3 * points.dimensions) < 2000 + 0.25 * len(points))
 
 
 def scan_for(points: AnyPoints, recipe: Recipe, saved: State | None) -> Index | None:

@@ -1,8 +1,8 @@
 """The scan in few dimensions: nested boxes, sixteen to a parent, each tested in one vector step.
 
 Points are ordered as in a k-d tree, so each run of 16 points, of 16 such runs, and so on, has a
-small bounding box. A point is a box of no size, so one step serves every level. Distances are float32
-direct differences, which keep their precision however close the neighbours are.
+small bounding box. A point is a box of no size, so one step serves every level. Distances are
+float32 direct differences, which keep their precision however close the neighbours are.
 """
 
 import math
@@ -60,7 +60,7 @@ def arrange(values: Array, rows: Array, largest: int, smallest: int) -> None:
 
 
 def _keys_step(power: float) -> Any:
-    """An intrinsic that writes the distances to 16 boxes, with each one's number in its last bits."""
+    """An intrinsic that writes the distances to 16 boxes, each with its number in its last bits."""
 
     def body(emit: Emitter, lows: Any, highs: Any, query: Any, columns: Any, keys: Any) -> None:
         def larger(a: Any, b: Any) -> Any:
@@ -68,7 +68,9 @@ def _keys_step(power: float) -> Any:
 
         with emit.repeat(columns, [_FLOATS(None)]) as (column, totals):
             value = emit.splat(emit.load(query, column), FAN)
-            low, high = (emit.load(side, emit.times(column, FAN), kind=_FLOATS) for side in (lows, highs))
+            low, high = (
+                emit.load(side, emit.times(column, FAN), kind=_FLOATS) for side in (lows, highs)
+            )
             gap = larger(larger(emit.ir.fsub(low, value), emit.ir.fsub(value, high)), _FLOATS(None))
             if power == math.inf:
                 totals[0] = larger(totals[0], gap)
@@ -129,7 +131,7 @@ def scan_boxes(
     squares = place(values, lengths, frame[0], frame[1], placed)
     lists, leaf = open_lists(len(placed), k, width), len(starts)
     keys, runs = np.empty((leaf + 1, FAN), np.int32), np.zeros(leaf + 1, np.int64)
-    rounding = np.float32((2 * placed.shape[1] + 4 * FAN) * 2.0**-24)
+    rounding = np.float32((2 * values.shape[1] + 4 * FAN) * 2.0**-24)
     opened = 0
     for q in range(len(placed)):
         query, level = placed[q], 0 if squares[q] < FAR * FAR else -1
@@ -148,7 +150,13 @@ def scan_boxes(
                 if level == leaf:
                     _open(power, points[child], points[child], query, keys[level])
                 else:
-                    _open(power, lows[starts[level] + child], highs[starts[level] + child], query, keys[level])
+                    _open(
+                        power,
+                        lows[starts[level] + child],
+                        highs[starts[level] + child],
+                        query,
+                        keys[level],
+                    )
             elif len(allowed) == 0 or allowed[rows[child]]:
                 offer(lists, q, rows[child], lower, near * (np.float32(1) + rounding) + moved)
     floors = np.empty(len(placed))

@@ -150,9 +150,9 @@ def distance(
     numbers = len(row) - len(heights)
     runs = numbers // _LANES
     rest = range(runs * _LANES, numbers)
-    total: float
+    total = 0.0
     if code == EUCLIDEAN:
-        total = _squares(query, row, ahead, runs, 1.0)
+        total += _squares(query, row, ahead, runs, 1.0)
         for column in rest:
             total += (query[column] - row[column]) ** 2
         for at in range(len(heights)):
@@ -161,7 +161,7 @@ def distance(
             return math.sqrt(total)
         return _minkowski(2.0, heights, query, row, np.inf)
     if code == COSINE:
-        total = _unit_squares(query, row, ahead, runs, length)
+        total += _unit_squares(query, row, ahead, runs, length)
         for column in rest:
             total += (query[column] - row[column] / length) ** 2
         for at in range(len(heights)):
@@ -169,14 +169,14 @@ def distance(
             total += (a - b) ** 2 if query[numbers + at] == row[numbers + at] else a * a + b * b
         return 0.5 * total
     if code == MANHATTAN:
-        total = _absolutes(query, row, ahead, runs, 1.0)
+        total += _absolutes(query, row, ahead, runs, 1.0)
         for column in rest:
             total += abs(query[column] - row[column])
         for at in range(len(heights)):
             total += 2 * heights[at] * (query[numbers + at] != row[numbers + at])
         return total
     if code == HAMMING:
-        total = _unequal(query, row, ahead, len(row) // _LANES, 1.0)
+        total += _unequal(query, row, ahead, len(row) // _LANES, 1.0)
         for column in range(len(row) - len(row) % _LANES, len(row)):
             total += query[column] != row[column]
         return total

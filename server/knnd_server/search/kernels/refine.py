@@ -76,8 +76,8 @@ def refine(
 
     `stored` and `asked` are values with their lengths, `shape` is (queries, dense columns, k), and
     `proposed` is the fields of `Candidates`, where a single list serves every query. An empty
-    `allowed` allows all. A query is unsettled while it has fewer than k neighbours, or while a point
-    that was left out could be among them.
+    `allowed` allows all. A query is unsettled while it has fewer than k neighbours, or while a
+    point that was left out could be among them.
     """
     rule, (count, columns, k), (candidates, bounds, floors, unit, order) = (
         Rule(*metric),

@@ -108,9 +108,21 @@ def _set_radius(terms: Array, q: int, radius: float, effort: Effort) -> None:
 
 
 @inlined
-def _reaching(tiles: Tiles, effort: Effort, cell: int, queries: Queries, lists: Shortlists, asking: Array, out: Array) -> int:
-    """Lists those of the asking queries whose radius reaches into a cell that they have not visited."""
-    reach = np.float32(tiles.spreads[cell] * effort.cells if effort.cells < 1 else tiles.radii[cell])
+def _reaching(
+    tiles: Tiles,
+    effort: Effort,
+    cell: int,
+    queries: Queries,
+    lists: Shortlists,
+    asking: Array,
+    out: Array,
+) -> int:
+    """Lists those of the asking queries whose radius reaches into a cell that they have not
+    visited.
+    """
+    reach = np.float32(
+        tiles.spreads[cell] * effort.cells if effort.cells < 1 else tiles.radii[cell]
+    )
     count = 0
     for q in asking:
         out[count] = q
@@ -211,7 +223,7 @@ def _group_by_cell(wanted: Array, cells: int) -> tuple[Array, Array]:
 @kernel
 def scan(
     fields: tuple[Any, ...],
-    shares: tuple[float, float, float, int],
+    shares: tuple[Any, ...],
     rows: Array,
     lengths: Array,
     centre: Array,

@@ -5,8 +5,8 @@ For a query q with radius R and a point x in a cell with centre c, the screen ke
     partial = |q - c|^2 + base - 2 eq |r| - 2 (the stages' coded products so far)
 
 where r is x - c in coded form and eq, ex are the lengths of the two coding errors. The point stays
-in play while `partial <= R^2 + 2 R ex + 2 tail(q) tail(x)`. A query leaves the list once no point of
-the tile is in play for it, so later stages are multiplied for few queries.
+in play while `partial <= R^2 + 2 R ex + 2 tail(q) tail(x)`. A query leaves the list once no point
+of the tile is in play for it, so later stages are multiplied for few queries.
 """
 
 from typing import Any

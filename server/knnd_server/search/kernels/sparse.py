@@ -29,7 +29,9 @@ class Csr(NamedTuple):
 
 @inner
 def _merged(a: Csr, i: int, b: Csr, j: int, power: float, scale: float) -> tuple[float, float, int]:
-    """Over two rows' differences: the sum of their scaled powers, the largest, and the shared columns."""
+    """Over two rows' differences: the sum of their scaled powers, the largest, and the shared
+    columns.
+    """
     at, end, other, other_end = a.offsets[i], a.offsets[i + 1], b.offsets[j], b.offsets[j + 1]
     total = largest = 0.0
     shared = 0
@@ -46,7 +48,7 @@ def _merged(a: Csr, i: int, b: Csr, j: int, power: float, scale: float) -> tuple
 
 @inner
 def sparse_distance(rule: Rule, queries: Csr, q: int, points: Csr, row: int) -> float:
-    """Under cosine, rows have unit length, and those with no column in common are exactly 1 apart."""
+    """Under cosine, rows have unit length, and those that share no column are exactly 1 apart."""
     power = 0.0 if rule.code in (HAMMING, CHEBYSHEV) else rule.power
     total, largest, shared = _merged(queries, q, points, row, power, 1.0)
     if rule.code == COSINE:

@@ -61,15 +61,15 @@ def search(slab: Slab, batch: Batch) -> Candidates:
         best, rows = torch.cat([best, lowest], 1), torch.cat([rows, tile.rows[places]], 1)
         best, places = best.topk(min(width, best.shape[1]), largest=False)
         rows = rows.gather(1, places)
-    scores, listed = best.cpu().numpy().astype(np.float64), rows.cpu().numpy()
+    found, listed = best.cpu().numpy().astype(np.float64), rows.cpu().numpy()
     squares = batch.squares[:, None]
     if batch.metric == "manhattan":
-        bounds = rounding.direct_floors(scores, squares, dimensions, batch.metric)
+        bounds = rounding.direct_floors(found, squares, dimensions, batch.metric)
     else:
         error = _product_error(queries.device, dimensions)
-        bounds = rounding.euclidean_floors(scores + squares, squares, error)
-    whole = scores.shape[1] < width  # the slab has no other rows
-    floors = np.full(len(scores), np.inf) if whole else bounds[:, -1]
+        bounds = rounding.euclidean_floors(found + squares, squares, error)
+    whole = found.shape[1] < width  # the slab has no other rows
+    floors = np.full(len(found), np.inf) if whole else bounds[:, -1]
     return Candidates(
-        np.where(np.isinf(scores), np.int32(-1), listed), floors, bounds=rounding.down(bounds)
+        np.where(np.isinf(found), np.int32(-1), listed), floors, bounds=rounding.down(bounds)
     )

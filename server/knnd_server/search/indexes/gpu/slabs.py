@@ -62,7 +62,10 @@ class Slab:
 
 
 def streamed(slabs: Iterable[Slab], device: torch.device) -> Iterator[Slab]:
-    """Host slabs on the device. Each is copied, on a side stream, while the one before is searched."""
+    """Host slabs on the device.
+
+    Each is copied, on a side stream, while the one before is searched.
+    """
     if device.type != "cuda":
         yield from slabs
         return

@@ -1,0 +1,164 @@
+"""Each operation through each interface, beside the quickest way to do it without knnd."""
+
+import asyncio
+import contextlib
+import functools
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import faiss
+import numpy as np
+import sklearn.neighbors
+from sklearn.model_selection import GridSearchCV
+
+import knnd
+from benchmarks import harness
+from benchmarks.harness import Table, command, race
+from knnd.sklearn import KNeighborsClassifier
+
+K, WRITTEN, DENSE = 10, 1000, 100
+SCRIPT = """
+import sys, faiss, numpy as np
+index, labels = faiss.read_index(sys.argv[1]), np.load(sys.argv[2])
+votes = labels[index.search(np.load(sys.argv[3]), 10)[1]]
+np.savetxt(sys.argv[4], [np.bincount(row).argmax() for row in votes], "%d")
+"""
+
+
+def operations(data, tags, client, finish=lambda result: result):
+    """For a blocking client or, with `finish`, an async one."""
+
+    def fit(name, **options):
+        return finish(
+            client.fit(name, data.train, labels=data.labels, tags=tags, replace=True, **options)
+        )
+
+    model, written = fit("m", k=K), fit("written", k=K)
+    calls = {
+        "predict": lambda: model.predict(data.test),
+        "neighbours": lambda: model.neighbors(data.test),
+        "filter": lambda: model.predict(data.test, where={"part": 1}),
+        "density": lambda: model.density(data.test[:DENSE], bandwidth=0.5, log=True),
+        "upsert": lambda: written.upsert(data.test[:WRITTEN], labels=data.test_labels[:WRITTEN]),
+    }
+    fits = {"fit": lambda: fit("other"), "tune": lambda: fit("other", tune=True)}
+    return fits | {name: lambda call=call: finish(call()) for name, call in calls.items()}
+
+
+def wrapper(data):
+    fitted = KNeighborsClassifier(K).fit(data.train, data.labels)
+    return {
+        "fit": lambda: KNeighborsClassifier(K).fit(data.train, data.labels),
+        "predict": lambda: fitted.predict(data.test),
+        "neighbours": lambda: fitted.kneighbors(data.test),
+    }
+
+
+def commands(data, tags, scratch):
+    np.savez(scratch / "train.npz", x=data.train, y=data.labels, **tags)
+    np.savez(scratch / "more.npz", x=data.test[:WRITTEN], y=data.test_labels[:WRITTEN])
+    np.save(scratch / "test.npy", data.test)
+    np.save(scratch / "one.npy", data.test[:1])
+
+    def line(text):
+        arguments = command(*text.split(), "--data-dir", "data")
+        return functools.partial(
+            subprocess.run, arguments, cwd=scratch, check=True, capture_output=True
+        )
+
+    fit = "train.npz --classify y --tags part --replace"
+    for name in ("m", "written"):
+        line(f"fit {name} {fit} -k {K}")()
+    return {
+        "fit": line(f"fit other {fit}"),
+        "tune": line(f"fit other {fit} --tune"),
+        "restart": line("predict m one.npy"),
+        "batch job": line("predict m test.npy -o out.csv"),
+        "neighbours": line("neighbors m test.npy -o out.csv"),
+        "filter": line("predict m test.npy --where part=1"),
+        "upsert": line("upsert written more.npz"),
+    }
+
+
+def restarted(data, directory):
+    with knnd.embedded(directory) as client:
+        client.model("m").predict(data.test[:1])
+
+
+def peers(data, tags, scratch):
+    """Each operation's peer, and its name. None of them makes anything durable."""
+
+    def flat(rows):
+        index = faiss.IndexFlatL2(rows.shape[1])
+        index.add(rows)
+        return index
+
+    index, grown, files = (
+        flat(data.train),
+        flat(data.train),
+        [str(scratch / n) for n in ("flat", "y.npy", "test.npy", "out")],
+    )
+    faiss.write_index(index, files[0])
+    np.save(files[1], data.labels)
+    search = functools.partial(index.search, data.test, K)
+    density = sklearn.neighbors.KernelDensity(bandwidth=0.5, leaf_size=len(data.train)).fit(
+        data.train
+    )
+    grid = {"n_neighbors": [1, 5, 10, 30, 100], "weights": ["uniform", "distance"]}
+    tuner = GridSearchCV(sklearn.neighbors.KNeighborsClassifier(), grid, cv=2)
+    return {
+        "fit": ("FAISS flat, in memory", lambda: flat(data.train)),
+        "restart": (
+            "FAISS flat, unchecked",
+            lambda: faiss.read_index(files[0]).search(data.test[:1], K),
+        ),
+        "predict": ("FAISS flat", search),
+        "neighbours": ("FAISS flat", search),
+        "filter": (
+            "FAISS flat on a copy of those rows",
+            lambda: flat(data.train[tags["part"] == 1]).search(data.test, K),
+        ),
+        "upsert": ("FAISS flat, in memory", lambda: grown.add(data.test[:WRITTEN])),
+        "tune": ("GridSearchCV, 10 settings", lambda: tuner.fit(data.train, data.labels)),
+        "density": ("KernelDensity", lambda: density.score_samples(data.test[:DENSE])),
+        "batch job": (
+            "a FAISS script",
+            lambda: subprocess.run([sys.executable, "-c", SCRIPT, *files], check=True),
+        ),
+    }
+
+
+def compare(data):
+    tags = {"part": np.arange(len(data.train)) % 4}
+    with contextlib.ExitStack() as stack, asyncio.Runner() as runner:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        remote, _, address = stack.enter_context(harness.server())
+        awaited = knnd.aio.connect(address)
+        interfaces = {
+            "remote": operations(data, tags, remote),
+            "embedded": operations(data, tags, stack.enter_context(knnd.embedded(scratch / "own"))),
+            "async": operations(data, tags, awaited, runner.run),
+            "scikit-learn wrapper": wrapper(data),
+            "command line": commands(data, tags, scratch),
+        }
+        interfaces["embedded"]["restart"] = functools.partial(restarted, data, scratch / "data")
+        title = f"{data.name}: milliseconds, and lead over the peer"
+        table = Table(title, "operation", "peer", "its time", *interfaces)
+        for operation, (name, peer) in peers(data, tags, scratch).items():
+            calls = {title: own[operation] for title, own in interfaces.items() if operation in own}
+            seconds, _ = race(calls | {"peer": peer}, 1 if operation == "tune" else 3)
+            cells = (
+                f"{1000 * seconds[n]:,.0f} ({seconds['peer'] / seconds[n]:.2g}x)"
+                if n in seconds
+                else ""
+                for n in interfaces
+            )
+            table.row(operation, name, 1000 * seconds["peer"], *cells)
+        runner.run(awaited.close())
+
+
+if __name__ == "__main__":
+    for each in harness.datasets(harness.parser(__doc__, "clinc150").parse_args()):
+        compare(each)
