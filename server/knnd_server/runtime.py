@@ -60,7 +60,7 @@ def own_this_process() -> None:
     threadpoolctl.threadpool_limits(1, "blas")
     gc.freeze()  # or each full collection would walk every imported module, and stall the queries
     gc.set_threshold(10_000)
-    sys.setswitchinterval(0.001)  # how long background work may hold up a query
+    sys.setswitchinterval(0.0002)  # how long background work may hold up a query
     if platform.libc_ver()[0] == "glibc":
         # With an arena for each of many threads, freed messages would pile up as resident memory.
         arena_max, mmap_threshold, trim_threshold = -8, -3, -1

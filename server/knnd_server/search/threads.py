@@ -31,9 +31,10 @@ def working_alone() -> Iterator[None]:
 def work_in_background() -> None:
     """From now on the calling thread works alone, and gives way to queries."""
     _this_thread.alone = True
-    if sys.platform == "linux":  # elsewhere a priority is the whole process's
+    # Not a lower priority: it could then be put aside while it holds the GIL.
+    if sys.platform == "linux":
         with contextlib.suppress(OSError):
-            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 10)
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _usable_cores() -> int:

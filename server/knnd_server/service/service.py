@@ -22,6 +22,7 @@ from knnd_server.models.tags import checked_tests
 from knnd_server.models.version import Version
 from knnd_server.models.writes import Write, first_version
 from knnd_server.search import indexes
+from knnd_server.search.threads import working_alone
 from knnd_server.service.queries import Queries
 from knnd_server.service.sharded_fit import fit_sharded
 from knnd_server.service.uploads import first_of, gathered_ids, gathered_rows, pieces_of
@@ -213,7 +214,8 @@ class Service:
 
     def compact_model(self, request: m.ModelRequest) -> m.Empty:
         model = self.catalog.get(request.model)
-        model.merge()
+        with working_alone():  # the other cores stay with the queries
+            model.merge()
         model.checkpoint()
         return m.Empty()
 

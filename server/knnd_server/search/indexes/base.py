@@ -154,7 +154,7 @@ class Screen(Index):
 
     @staticmethod
     def first_width(k: int) -> int:
-        return 8 * k + 240  # room costs nothing until it is used
+        return 16 * k + 240  # room costs nothing until it is used
 
     def width(self, k: int, share: float) -> int:
         return self.first_width(k)

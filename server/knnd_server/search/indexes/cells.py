@@ -4,6 +4,7 @@ import numpy as np
 
 from knnd.values import Array
 from knnd_server.search.kernels import products
+from knnd_server.search.kernels.jit import kernel
 from knnd_server.search.threads import POOL
 
 _ROUNDS = 8
@@ -29,6 +30,16 @@ class Centres:
         return cells, np.einsum("ij,ij->i", gaps, gaps)
 
 
+@kernel
+def _sums(sample: Array, cells: Array, count: int) -> Array:
+    """NumPy's ways to do this hold the GIL for long enough to stall queries."""
+    sums = np.zeros((count, sample.shape[1]))
+    for row, cell in enumerate(cells):
+        for column in range(sample.shape[1]):
+            sums[cell, column] += sample[row, column]
+    return sums
+
+
 def cluster(sample: Array, count: int) -> Centres:
     """Lloyd's algorithm, which between rounds moves the least useful centres to the worst cells."""
     random = np.random.default_rng(0)
@@ -39,7 +50,7 @@ def cluster(sample: Array, count: int) -> Centres:
         sizes = np.bincount(cells, minlength=count)
         starts = np.cumsum(sizes) - sizes
         filled = np.flatnonzero(sizes)
-        values[filled] = np.add.reduceat(sample[order], starts[filled]) / sizes[filled, None]
+        values[filled] = _sums(sample, cells, count)[filled] / sizes[filled, None]
         if remaining >= 2:
             costs = np.bincount(cells, squares, count)
             ranked = np.argsort(costs)

@@ -20,7 +20,7 @@ OPEN = 1e18
 """The radius before k points are known: past every distance, yet float32 can square it."""
 _OPEN_BITS = int(np.float32(OPEN).view(np.int32))
 _RUN = 16
-_SHORT = 256
+_FEW, _SHORT = 32, 512
 
 
 class Shortlists(NamedTuple):
@@ -75,38 +75,55 @@ def open_lists(count: int, k: int, width: int) -> Shortlists:
         np.zeros(count, np.int64),
         np.full((count, (k + _RUN - 1) // _RUN * _RUN), _OPEN_BITS, np.int32),
         np.full(count, OPEN, np.float32),
-        np.zeros((2, max(k, _SHORT)), np.int32),
+        np.empty((3, 2 * max(k, width, _FEW) + 1), np.int32),
     )
 
 
-@inner
-def _sort(lists: Shortlists, q: int) -> int:
-    """Drops what lies past the radius, and sorts the rest by lower bound. Returns their count."""
+@inlined
+def _drop_far(lists: Shortlists, q: int) -> int:
     rows, lowers, size = lists.rows[q], lists.lowers[q], 0
     for at in range(lists.sizes[q]):
         rows[size], lowers[size] = rows[at], lowers[at]
         size += lowers[at] <= lists.radii[q]
-    if size > _SHORT:
-        for at in range(size):
-            heaps.push(lowers, rows, at, lowers[at], rows[at])
-        heaps.sort(lowers, rows, size)
-        return size
-    # A bound's last bits make way for its position. That only lowers it.
-    keys, saved = lists.spare[0], lists.spare[1]
-    for at in range((size + _RUN - 1) // _RUN * _RUN):
-        keys[at] = 2**31 - 1
-    for at in range(size):
-        saved[at] = rows[at]
-        insert(keys, at + 1, np.int32(to_bits(lowers[at]) & -_SHORT | at))
-    for at in range(size):
-        rows[at], lowers[at] = saved[keys[at] & (_SHORT - 1)], from_bits(keys[at] & -_SHORT)
     return size
 
 
 @inner
+def _sort(lists: Shortlists, q: int, size: int) -> None:
+    """Sorts by lower bound. To do so without branches, it lowers each bound a little further."""
+    rows, lowers, keys, saved = lists.rows[q], lists.lowers[q], lists.spare[0], lists.spare[1]
+    if size <= _FEW:  # a bound's last bits make way for its position
+        for at in range((size + _RUN - 1) // _RUN * _RUN):
+            keys[at] = 2**31 - 1
+        for at in range(size):
+            saved[at] = rows[at]
+            insert(keys, at + 1, np.int32(to_bits(lowers[at]) & -_FEW | at))
+        for at in range(size):
+            rows[at], lowers[at] = saved[keys[at] & (_FEW - 1)], from_bits(keys[at] & -_FEW)
+        return
+    # A counting sort, in which each bound becomes the least of its bucket.
+    least, most, buckets, starts = np.float32(OPEN), np.float32(0), 2 * size, lists.spare[2]
+    for at in range(size):
+        least, most = min(least, lowers[at]), max(most, lowers[at])
+    step = max((np.float64(most) - least) / (buckets - 1), 1e-300)
+    for bucket in range(buckets + 1):
+        starts[bucket] = 0
+    for at in range(size):
+        keys[at], saved[at] = np.int32((np.float64(lowers[at]) - least) / step), rows[at]
+        starts[keys[at] + 1] += 1
+    for bucket in range(buckets):
+        starts[bucket + 1] += starts[bucket]
+    for at in range(size):
+        place = starts[keys[at]]
+        rows[place], lowers[place] = saved[at], least + keys[at] * step
+        starts[keys[at]] += 1
+
+
+@inner
 def _make_room(lists: Shortlists, q: int) -> None:
-    size, most = _sort(lists, q), lists.rows.shape[1] * 3 // 4
+    size, most = _drop_far(lists, q), lists.rows.shape[1] * 3 // 4
     if size > most:  # give up the farthest; the radius becomes the floor that says so
+        _sort(lists, q, size)
         lists.radii[q] = min(lists.radii[q], lists.lowers[q, most])
     lists.sizes[q] = min(size, most)
 
@@ -118,7 +135,8 @@ def offer(lists: Shortlists, q: int, row: Any, lower: Any, upper: Any) -> None:
     lists.rows[q, size], lists.lowers[q, size] = row, lower
     lists.sizes[q] = size = size + (lower <= lists.radii[q])
     if k <= _SHORT:
-        insert(uppers, k, to_bits(upper))
+        if k <= _FEW or upper < lists.radii[q]:
+            insert(uppers, k, to_bits(upper))
     elif to_bits(upper) < uppers[0]:
         heaps.replace_last(uppers, lists.spare[0], k, to_bits(upper), np.int32(0))
     lists.radii[q] = min(lists.radii[q], from_bits(uppers[k - 1 if k <= _SHORT else 0]))
@@ -130,5 +148,7 @@ def offer(lists: Shortlists, q: int, row: Any, lower: Any, upper: Any) -> None:
 def close_lists(lists: Shortlists, floors: Array) -> None:
     """Leaves each list sorted by lower bound and ended by -1, and states its floor."""
     for q in range(len(floors)):
-        lists.rows[q, _sort(lists, q)] = -1
+        size = _drop_far(lists, q)
+        _sort(lists, q, size)
+        lists.rows[q, size] = -1
         floors[q] = lists.radii[q] if lists.radii[q] < np.float32(OPEN) else 0.0
