@@ -1,7 +1,9 @@
 """Tables, text and the other metrics, against scikit-learn's usual pipelines."""
 
 import argparse
+import contextlib
 import functools
+import io
 import subprocess
 import sys
 import tempfile
@@ -15,54 +17,47 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 
 import knnd
-from benchmarks import harness
+from benchmarks import harness, usual_pipeline
 from benchmarks.harness import CORES, Table, command, race, timed, times
 from benchmarks.table_sets import split_table
+from knnd_cli.main import build
 
-PIPELINE = Path(__file__).with_name("usual_pipeline.py")
 
 
-def run(*arguments):
-    subprocess.run(arguments, check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+def in_new_process(*arguments):
+    subprocess.run(arguments, check=True, capture_output=True)
+
+
+def in_this_process(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        build()([*map(str, arguments)], standalone_mode=False)
+
+
+def compare_on(folder, name, scratch, table):
+    train, test, target = split_table(folder, name)
+    files, outputs = (scratch / "train.csv", scratch / "test.csv"), (scratch / "knnd.csv", scratch / "pipeline.csv")
+    train.to_csv(files[0], index=False)
+    test.to_csv(files[1], index=False)
+    task, place = "--classify" if name == "adult" else "--regress", ("--data-dir", scratch / "data")
+    lines = ("fit", "m", files[0], task, target, "--replace", *place), ("predict", "m", files[1], "-o", outputs[0], *place)
+    seconds, _ = race(
+        {
+            "cold": lambda: [in_new_process(*command(*line)) for line in lines],
+            "cold pipeline": lambda: in_new_process(sys.executable, usual_pipeline.__file__, *files, target, outputs[1]),
+            "warm": lambda: [in_this_process(*line) for line in lines],
+            "warm pipeline": lambda: usual_pipeline.run(*files, target, outputs[1]),
+        }
+    )
+    found, truth = [pd.read_csv(path)["prediction"].to_numpy() for path in outputs], test[target].to_numpy()
+    errors = [f"{(each != truth).mean():.2%}" if name == "adult" else np.sqrt(((each - truth) ** 2).mean()) for each in found]
+    leads = (f"{seconds[way]:.2f} s, {times(seconds[f'{way} pipeline'] / seconds[way])}" for way in ("cold", "warm"))
+    table.row(name, *errors, *leads)
 
 
 def file_to_file(folder, scratch):
-    table = Table(
-        "From file to file, with defaults",
-        "set",
-        "knnd's error",
-        "the pipeline's",
-        "knnd s",
-        "the pipeline's s",
-        "lead",
-    )
+    table = Table("From file to file, with defaults", "set", "knnd's error", "the pipeline's", "in new processes", "with imports done")
     for name in ("adult", "california-housing", "diamonds"):
-        train, test, target = split_table(folder, name)
-        files = scratch / "train.csv", scratch / "test.csv"
-        train.to_csv(files[0], index=False)
-        test.to_csv(files[1], index=False)
-        task, place = (
-            "--classify" if name == "adult" else "--regress",
-            ("--data-dir", scratch / "data"),
-        )
-
-        def ours(task=task, target=target, files=files, place=place):
-            run(*command("fit", "m", files[0], task, target, "--replace", *place))
-            run(*command("predict", "m", files[1], "-o", scratch / "knnd.csv", *place))
-
-        theirs = functools.partial(
-            run, sys.executable, PIPELINE, *files, target, scratch / "pipeline.csv"
-        )
-        seconds, _ = race({"knnd": ours, "pipeline": theirs})
-        found = [pd.read_csv(scratch / f"{who}.csv")["prediction"].to_numpy() for who in seconds]
-        truth = test[target].to_numpy()
-        errors = [
-            f"{(each != truth).mean():.2%}"
-            if name == "adult"
-            else np.sqrt(((each - truth) ** 2).mean())
-            for each in found
-        ]
-        table.row(name, *errors, *seconds.values(), times(seconds["pipeline"] / seconds["knnd"]))
+        compare_on(folder, name, scratch, table)
 
 
 def in_memory(folder, arrays, client):

@@ -9,9 +9,10 @@ from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-if __name__ == "__main__":
-    train, test = map(pd.read_csv, sys.argv[1:3])
-    answers = train.pop(sys.argv[3])
+
+def run(train_file, test_file, target, output):
+    train, test = pd.read_csv(train_file), pd.read_csv(test_file)
+    answers = train.pop(target)
     columns = make_column_transformer(
         (
             make_pipeline(SimpleImputer(), StandardScaler()),
@@ -25,4 +26,8 @@ if __name__ == "__main__":
     )
     learner = KNeighborsRegressor if answers.dtype.kind in "if" else KNeighborsClassifier
     fitted = make_pipeline(columns, learner(n_jobs=-1)).fit(train, answers)
-    pd.DataFrame({"prediction": fitted.predict(test)}).to_csv(sys.argv[4], index=False)
+    pd.DataFrame({"prediction": fitted.predict(test)}).to_csv(output, index=False)
+
+
+if __name__ == "__main__":
+    run(*sys.argv[1:])

@@ -117,6 +117,8 @@ def test_arrays(run, stored):
         run("fit", "m", "a.npz", "--classify", "y")
     run("fit", "m", "a.npz", "--classify", "y", "--features", "train", "-k", 1)
     assert stored() == (repr(points.tolist()), [0, 0, 0, 1, 1, 1])
+    with pytest.raises(knnd.InvalidInput, match=r"shape \(2, 2\), but 'y' has \(6,\)"):
+        run("evaluate", "m", "a.npz", "--features", "test", "--classify", "y")
     np.save("b.npy", points[::5])
     Path("c.csv").write_text("0,1\n10,11\n")
     Path("d.txt").write_text("  0   1\n 10  11\n")

@@ -162,55 +162,43 @@ class Workbook(Source):
             )
 
 
+def _points_name(arrays: dict[str, Array], features: str | None, expected: Collection[str]) -> str:
+    others = [name for name in arrays if name not in expected]
+    found = [features] if features else [n for n in others if arrays[n].ndim == 2 or len(others) == 1]
+    if len(found) != 1 or found[0] not in arrays:
+        raise InvalidInput(f"name the array of points with --features; it has {show_all(arrays)}")
+    return found[0]
+
+
 class Arrays(Source):
     """An .npy file, or an .npz file whose other arrays stand as columns beside the points."""
 
     has_points = True
 
     def __init__(self, path: Path, form: FileForm, expected: Collection[str]) -> None:
+        arrays: dict[str, Array] = {}
         try:
             loaded = np.load(path, mmap_mode="r")
-            if isinstance(loaded, np.ndarray):
-                self._points, self._columns = loaded, dict[str, Array]()
-            else:
-                with loaded:
-                    self._points, self._columns = self._choose(loaded, form.features, expected)
-        except (ValueError, EOFError, zipfile.BadZipFile) as error:
-            if isinstance(error, InvalidInput):
-                raise
-            raise InvalidInput(
-                "it is not a NumPy file of plain arrays; pickled objects are not read"
-            ) from None
+            if not isinstance(loaded, np.ndarray):
+                with loaded as file:
+                    arrays = dict(file)
+        except (ValueError, EOFError, zipfile.BadZipFile):
+            raise InvalidInput("it is not a NumPy file of plain arrays; pickled objects are not read") from None
+        self._points = loaded if isinstance(loaded, np.ndarray) else arrays.pop(_points_name(arrays, form.features, expected))
         if self._points.ndim == 0:
             raise InvalidInput("it holds one value, not rows")
+        self._shapes = {name: array.shape for name, array in arrays.items()}
+        self._columns = {
+            name: array
+            for name, array in arrays.items()
+            if array.shape[:1] == self._points.shape[:1] and (array.ndim == 1 or name in expected)
+        }
         self.names = list(self._columns)
 
-    @staticmethod
-    def _choose(
-        file: Any, features: str | None, expected: Collection[str]
-    ) -> tuple[Array, dict[str, Array]]:
-        others = [name for name in file.files if name not in expected]
-        if features is None and len(others) > 1:
-            others = [name for name in others if file[name].ndim == 2]
-        if features not in file.files and (features is not None or len(others) != 1):
-            raise InvalidInput(
-                f"name the array of points with --features; it has {show_all(file.files)}"
-            )
-        name = features or others[0]
-        points, columns = file[name], {}
-        for other in set(file.files) - {name}:
-            if (array := file[other]).shape[:1] == points.shape[:1]:
-                columns[other] = array
-            elif other in expected:
-                raise InvalidInput(
-                    f"{show(name)} has the shape {points.shape}, but {show(other)} has "
-                    f"{array.shape}"
-                )
-        return points, {
-            name: columns[name]
-            for name in file.files
-            if name in columns and (columns[name].ndim == 1 or name in expected)
-        }
+    def find(self, column: str) -> str:
+        if column in self._shapes and column not in self._columns:
+            raise self.refusal(f"the points have the shape {self._points.shape}, but {show(column)} has {self._shapes[column]}")
+        return super().find(column)
 
     def batches(self) -> Iterator[Batch]:
         count = len(self._points)

@@ -184,10 +184,9 @@ class Model:
             if self.files is None or self.retired:
                 return
             version, self.logged_bytes, self.checkpointed_at = self.version, 0, time.monotonic()
-            if self.files.holds(version):
-                self.files.cache_indexes(version)
-            else:
+            if not self.files.holds(version):
                 self.files.checkpoint(version)
+            self.files.cache_indexes(version)
             with self._writing:
                 if not (self.shards and self.merging):  # workers may be writing files
                     self.files.sweep(self.version)

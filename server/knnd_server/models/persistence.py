@@ -66,6 +66,7 @@ class ModelFiles:
     def write_fit(self, version: Version) -> None:
         with disk_errors():
             self.manifest = self._write(version)
+        self.cache_indexes(version)
         self.sweep(version)
 
     def publish(self) -> None:
@@ -79,12 +80,12 @@ class ModelFiles:
             return False
 
     def cache_indexes(self, version: Version) -> None:
+        """Only for the manifest's version, since an index depends on its category codes."""
         for part in version.parts:
             cache_index(self.folder, part.segment, version.schema.settings)
 
     def _write(self, version: Version) -> Manifest:
         segments = [write_segment(self.folder, part.segment) for part in version.parts]
-        self.cache_indexes(version)
         deleted, name = np.concatenate([part.deleted() for part in version.parts]), None
         if len(deleted):
             stem = f"deleted-{version.counters.revision}"

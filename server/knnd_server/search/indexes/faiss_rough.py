@@ -81,8 +81,9 @@ class IvfIndex(_FaissIndex):
     def _build(self, points: Points, held_out: Array) -> None:
         cells = max(min(self._size or round(2 * math.sqrt(len(points))), len(points) // 40), 1)
         width = points.dimensions + points.dimensions % 2
-        parts = width if width <= 32 else width // 2
-        self._index = faiss.index_factory(width, f"IVF{cells},PQ{parts}x4fsr")
+        # Coding offsets from the centres costs a table for each probe. Few columns need it.
+        codes = f"PQ{width}x4fsr" if width <= 64 else f"PQ{width // 2}x4fs"
+        self._index = faiss.index_factory(width, f"IVF{cells},{codes}")
         self._index.pq.cp.max_points_per_centroid = 256
         self._index.train(self._frame.place(points.sample(max(64 * cells, 4096)), width=width)[0])
         self._add(points)
