@@ -15,7 +15,9 @@ QUERIES = 200_000
 
 def main():
     arguments = harness.parser(__doc__, "fashion-mnist").parse_args()
-    table = Table(f"A fit, then one batch of {QUERIES:,} rows", "set", "points' MB", "the server's peak MB")
+    table = Table(
+        f"A fit, then one batch of {QUERIES:,} rows", "set", "points' MB", "the server's peak MB"
+    )
     for data in harness.datasets(arguments):
         with harness.server() as (client, process, _):
             model = client.fit("bench", data.train, labels=data.labels, k=10)
@@ -27,7 +29,12 @@ def main():
         np.savetxt(Path(scratch, "rows.csv"), rows, "%d", ",")
         lines = {"fit": "fit m rows.csv --classify last --replace", "predict": "predict m rows.csv"}
         run = functools.partial(subprocess.run, cwd=scratch, check=True, capture_output=True)
-        seconds, _ = race({name: functools.partial(run, command(*line.split(), "--data-dir", "data")) for name, line in lines.items()})
+        seconds, _ = race(
+            {
+                name: functools.partial(run, command(*line.split(), "--data-dir", "data"))
+                for name, line in lines.items()
+            }
+        )
     Table("A new process, on 2,000 rows", "fit s", "predict s").row(*seconds.values())
 
 

@@ -23,7 +23,6 @@ from benchmarks.table_sets import split_table
 from knnd_cli.main import build
 
 
-
 def in_new_process(*arguments):
     subprocess.run(arguments, check=True, capture_output=True)
 
@@ -35,27 +34,53 @@ def in_this_process(*arguments):
 
 def compare_on(folder, name, scratch, table):
     train, test, target = split_table(folder, name)
-    files, outputs = (scratch / "train.csv", scratch / "test.csv"), (scratch / "knnd.csv", scratch / "pipeline.csv")
+    files, outputs = (
+        (scratch / "train.csv", scratch / "test.csv"),
+        (scratch / "knnd.csv", scratch / "pipeline.csv"),
+    )
     train.to_csv(files[0], index=False)
     test.to_csv(files[1], index=False)
     task, place = "--classify" if name == "adult" else "--regress", ("--data-dir", scratch / "data")
-    lines = ("fit", "m", files[0], task, target, "--replace", *place), ("predict", "m", files[1], "-o", outputs[0], *place)
+    lines = (
+        ("fit", "m", files[0], task, target, "--replace", *place),
+        ("predict", "m", files[1], "-o", outputs[0], *place),
+    )
     seconds, _ = race(
         {
             "cold": lambda: [in_new_process(*command(*line)) for line in lines],
-            "cold pipeline": lambda: in_new_process(sys.executable, usual_pipeline.__file__, *files, target, outputs[1]),
+            "cold pipeline": lambda: in_new_process(
+                sys.executable, usual_pipeline.__file__, *files, target, outputs[1]
+            ),
             "warm": lambda: [in_this_process(*line) for line in lines],
             "warm pipeline": lambda: usual_pipeline.run(*files, target, outputs[1]),
         }
     )
-    found, truth = [pd.read_csv(path)["prediction"].to_numpy() for path in outputs], test[target].to_numpy()
-    errors = [f"{(each != truth).mean():.2%}" if name == "adult" else np.sqrt(((each - truth) ** 2).mean()) for each in found]
-    leads = (f"{seconds[way]:.2f} s, {times(seconds[f'{way} pipeline'] / seconds[way])}" for way in ("cold", "warm"))
+    found, truth = (
+        [pd.read_csv(path)["prediction"].to_numpy() for path in outputs],
+        test[target].to_numpy(),
+    )
+    errors = [
+        f"{(each != truth).mean():.2%}"
+        if name == "adult"
+        else np.sqrt(((each - truth) ** 2).mean())
+        for each in found
+    ]
+    leads = (
+        f"{seconds[way]:.2f} s, {times(seconds[f'{way} pipeline'] / seconds[way])}"
+        for way in ("cold", "warm")
+    )
     table.row(name, *errors, *leads)
 
 
 def file_to_file(folder, scratch):
-    table = Table("From file to file, with defaults", "set", "knnd's error", "the pipeline's", "in new processes", "with imports done")
+    table = Table(
+        "From file to file, with defaults",
+        "set",
+        "knnd's error",
+        "the pipeline's",
+        "in new processes",
+        "with imports done",
+    )
     for name in ("adult", "california-housing", "diamonds"):
         compare_on(folder, name, scratch, table)
 

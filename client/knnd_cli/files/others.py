@@ -164,7 +164,9 @@ class Workbook(Source):
 
 def _points_name(arrays: dict[str, Array], features: str | None, expected: Collection[str]) -> str:
     others = [name for name in arrays if name not in expected]
-    found = [features] if features else [n for n in others if arrays[n].ndim == 2 or len(others) == 1]
+    found = (
+        [features] if features else [n for n in others if arrays[n].ndim == 2 or len(others) == 1]
+    )
     if len(found) != 1 or found[0] not in arrays:
         raise InvalidInput(f"name the array of points with --features; it has {show_all(arrays)}")
     return found[0]
@@ -183,8 +185,14 @@ class Arrays(Source):
                 with loaded as file:
                     arrays = dict(file)
         except (ValueError, EOFError, zipfile.BadZipFile):
-            raise InvalidInput("it is not a NumPy file of plain arrays; pickled objects are not read") from None
-        self._points = loaded if isinstance(loaded, np.ndarray) else arrays.pop(_points_name(arrays, form.features, expected))
+            raise InvalidInput(
+                "it is not a NumPy file of plain arrays; pickled objects are not read"
+            ) from None
+        self._points = (
+            loaded
+            if isinstance(loaded, np.ndarray)
+            else arrays.pop(_points_name(arrays, form.features, expected))
+        )
         if self._points.ndim == 0:
             raise InvalidInput("it holds one value, not rows")
         self._shapes = {name: array.shape for name, array in arrays.items()}
@@ -197,7 +205,10 @@ class Arrays(Source):
 
     def find(self, column: str) -> str:
         if column in self._shapes and column not in self._columns:
-            raise self.refusal(f"the points have the shape {self._points.shape}, but {show(column)} has {self._shapes[column]}")
+            raise self.refusal(
+                f"the points have the shape {self._points.shape}, but {show(column)} has "
+                f"{self._shapes[column]}"
+            )
         return super().find(column)
 
     def batches(self) -> Iterator[Batch]:

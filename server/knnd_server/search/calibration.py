@@ -15,6 +15,7 @@ from knnd_server.search.indexes.base import Effort, Index, Rough
 from knnd_server.search.points import Points
 
 _STANDARD_ERRORS = 2.5
+_BRIEF = 0.025  # seconds; a trial this short is too noisy to time just once
 _TWINS = 8
 _ANCHORS = (1, 3, 10, 30, 100)
 _ENOUGH = 0.9985  # as near to 1 as this many queries can show
@@ -123,6 +124,8 @@ class Calibration:
             if k not in self._truths:
                 self._truths[k] = self._search(k, None)[0]
             found, seconds = self._search(k, effort)
+            if seconds < _BRIEF:
+                seconds = min(seconds, *(self._search(k, effort)[1] for _ in range(2)))
             each = recalls(found.distances, self._truths[k].distances)
             # One more miss than was seen, so that a perfect score still carries a margin.
             error = math.sqrt((each.var() + 1 / (len(each) * k * k)) / len(each))
