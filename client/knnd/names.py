@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 
 def _loose(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 def match_name(name: str, names: Collection[str]) -> str | None:

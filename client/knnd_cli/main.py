@@ -1,5 +1,6 @@
 """Gathers the commands, and turns failures into one line and an exit status."""
 
+import io
 import logging
 import os
 import signal
@@ -57,6 +58,8 @@ def build() -> Any:
 
 
 def run() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # for a locale that cannot show every label
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="knnd: %(message)s")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its failures reach us as errors anyway
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that clean-up runs

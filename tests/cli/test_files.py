@@ -151,6 +151,8 @@ MANY = "x,y\n" + "".join(f"{n}.5,a\n" for n in range(30))
         ((MANY + "7,\n").encode(), "line 32: column 'y' has no value", None),
         ((MANY + "inf,a\n").encode(), "infinity at line 32", None),
         ((MANY + '1,"a\n2,b\n3,c\n').encode(), "line 32 has a quote", None),
+        (MANY.replace(".5", " mm").encode(), "with a unit, such as '0 mm'", ["--categorical", "x"]),
+        ((MANY + "450,Total\n").encode(), "line 32: column 'y' says 'Total'", None),
         (b"x,x,y\n1,2,a\n", "two columns are named 'x'", None),
         (b"", "no rows", None),
     ],

@@ -1,5 +1,6 @@
 """Turns a batch's cells into the values that the library takes."""
 
+import collections
 import json
 import re
 from collections.abc import Collection
@@ -18,6 +19,9 @@ from knnd_cli.files.base import Batch, Source
 
 NUMBER, WORD, GUESS = "number", "word", "guess"
 _NEARLY_ALL = 0.9
+_FEW_CATEGORIES = 12
+_MEASURE = re.compile(r"[-+]?\d[\d.,]* ?([^\W\d]{1,8}(?:/\w{1,3})?|°[CF]?)")
+_TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.IGNORECASE)
 
 
 def _trimmed(cells: Any) -> Any:
@@ -129,11 +133,33 @@ class Cells:
                 and strays <= 2
                 and len(np.unique(values[values == values])) > 2 * strays + 1
             ):
-                return self.words(name)
+                return self._unless_measures(name)
         self._fault(
             bad, name, "holds numbers, but also {}; mend it, or pass --categorical or --ignore"
         )
         return values
+
+    def _unless_measures(self, name: str) -> Column:
+        """The words. Many different numbers with one unit are not categories, and are refused."""
+        words = self.words(name)
+        distinct = set(words[:2000]) - {None}
+        units = collections.Counter(m[1] for word in distinct if (m := _MEASURE.fullmatch(word)))
+        if max(units.values(), default=0) > max(_NEARLY_ALL * len(distinct), _FEW_CATEGORIES):
+            advice = "holds numbers with a unit, such as {}; remove it, or pass --categorical"
+            self._fault(~missing(words), name, advice)
+        return words
+
+    def refuse_total_row(self) -> None:
+        """A spreadsheet's closing sums would be stored as one wild point."""
+        for name, cells in self.batch.columns.items() if self.source.textual else ():
+            last = cells[-1] if len(cells) > 2 else None
+            if (
+                last
+                and _TOTAL.fullmatch(last.as_py())
+                and pc.sum(pc.equal(cells, last)).as_py() == 1
+            ):
+                rows = np.arange(len(cells)) == len(cells) - 1
+                self._fault(rows, name, "says {}, so this looks like a row of sums; remove it")
 
     def exact(self, name: str, kind: str | None = None) -> Column:
         """A label, an id or a tag: whole numbers where each is written as one, and otherwise as

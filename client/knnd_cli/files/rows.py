@@ -147,6 +147,7 @@ def read_rows(
             given["tags"] = {tag: _tag(cells, tag, info) for tag in tags}
         if info is None:
             options["answer_names"] = [label] if label else targets
+        cells.refuse_total_row()
         cells.stop_at_faults()
         if cells.blank_rows:
             note(f"{source.title}: passed over {cells.blank_rows:,} blank rows")

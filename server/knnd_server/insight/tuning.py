@@ -17,9 +17,9 @@ from knnd_server.models.schema import CLASSIFICATION, SEARCH
 from knnd_server.models.version import Version
 from knnd_server.predict.weights import WEIGHTINGS
 
-_QUERIES, _FINAL_QUERIES, _HELD_OUT, _POINTS = 2000, 10_000, 2000, 100_000
+_QUERIES, _FINAL_QUERIES, _HELD_OUT, _POINTS = 6000, 10_000, 2000, 100_000
 _KS = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 70, 100]
-_QUICK_KS = [5, 12, 30]
+_QUICK_KS = [12, 30]
 _FACTORS = (0, 0.5, 2, 4)
 _PASSES = 2
 _GAIN = 0.998  # a change must lower the loss by 0.2%, or it is only fitting noise

@@ -84,6 +84,7 @@ class IvfIndex(_FaissIndex):
         # Coding offsets from the centres costs a table for each probe. Few columns need it.
         codes = f"PQ{width}x4fsr" if width <= 64 else f"PQ{width // 2}x4fs"
         self._index = faiss.index_factory(width, f"IVF{cells},{codes}")
+        self._index.cp.min_points_per_centroid = 1  # or it prints a warning
         self._index.pq.cp.max_points_per_centroid = 256
         self._index.train(self._frame.place(points.sample(max(64 * cells, 4096)), width=width)[0])
         self._add(points)
