@@ -182,7 +182,7 @@ def regions(plane: Plane, k: int) -> Figure:
         )
         if len(classes) <= _MOST_IN_LEGEND:
             keys = [Line2D([], [], marker="o", linestyle="", color=colour) for colour in colours]
-            figure.legend(  # type: ignore[call-overload]
+            figure.legend(
                 keys,
                 [f" {label(name)}" for name in classes],
                 loc="outside right upper",

@@ -167,19 +167,19 @@ def distance(
         for at in range(len(heights)):
             a, b = heights[at] / query_length, heights[at] / length
             total += (a - b) ** 2 if query[numbers + at] == row[numbers + at] else a * a + b * b
-        return 0.5 * total
+        return float(0.5 * total)
     if code == MANHATTAN:
         total += _absolutes(query, row, ahead, runs, 1.0)
         for column in rest:
             total += abs(query[column] - row[column])
         for at in range(len(heights)):
             total += 2 * heights[at] * (query[numbers + at] != row[numbers + at])
-        return total
+        return float(total)
     if code == HAMMING:
         total += _unequal(query, row, ahead, len(row) // _LANES, 1.0)
         for column in range(len(row) - len(row) % _LANES, len(row)):
             total += query[column] != row[column]
-        return total
+        return float(total)
     if code == CHEBYSHEV:
         return _chebyshev(heights, query, row, ahead)
     if code == MINKOWSKI:
