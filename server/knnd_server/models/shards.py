@@ -41,6 +41,7 @@ class FarSegment(Segment):
             rows, sequence, schema.encoding.encode(none, 0), numbers, stem_of(path.name), path.name
         )
         self._future: Any = None
+        self._recall: float | None = 1.0 if schema.settings.recall == 1 else None
 
     def __getitem__(self, chosen: Array) -> Segment:
         return Segment.of(*tables.batch_to_rows(tables.take(self._batch, chosen)), self.schema)
@@ -64,7 +65,7 @@ class FarSegment(Segment):
         )
 
     def expected_recall(self) -> float | None:
-        return getattr(self, "_recall", 1.0 if self.schema.settings.recall == 1 else None)
+        return self._recall
 
     def searching(
         self,
