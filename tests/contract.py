@@ -33,18 +33,18 @@ def check_bounds(index, queries, true, k, allowed):
     if width <= k:
         return
     found = index.candidates(queries, k, width, EVERY_ROW if allowed is None else frozen(allowed))
-    assert found.rows.shape[1] <= width
     slack = 1 + 1e-10
     for q, distances in enumerate(true):
         rows = found.rows[q]
         rows = rows[: np.argmax(np.append(rows, -1) < 0)]
+        assert len(rows) <= width
         left_out = np.ones(len(distances), bool) if allowed is None else allowed.copy()
         left_out[rows] = False
         assert (
             distances[left_out] * slack + 1e-15 * (queries.metric.name == "cosine")
             >= found.floors[q] * found.unit
         ).all(), "a floor is too high"
-        if len(found.bounds):
+        if found.bounds.size:
             bounds = found.bounds[q, : len(rows)].astype(np.float64) * found.unit
             assert (
                 bounds <= distances[rows] * slack + 1e-15 * (queries.metric.name == "cosine")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from knnd.messages import Neighbors, QueryResponse
-from knnd.values import factorise, kind_of, take
+from knnd.values import Coded, factorise, kind_of, spelled, take
 
 _LONGEST_FIXED = 64
 
@@ -17,8 +17,10 @@ def merge(parts: Sequence[Any]) -> Any:
     first = parts[0]
     if len(parts) == 1:
         return first
-    if isinstance(first, np.ndarray):
-        return np.concatenate([part for part in parts if part is not None])
+    if all(isinstance(part, Coded) and np.array_equal(part.words, first.words) for part in parts):
+        return Coded(first.words, np.concatenate([part.codes for part in parts]))
+    if isinstance(first, np.ndarray | Coded):
+        return np.concatenate([spelled(part) for part in parts if part is not None])
     if dataclasses.is_dataclass(first):
         return type(first)(*(merge([vars(part)[name] for part in parts]) for name in vars(first)))  # type: ignore[misc]
     return first
@@ -28,7 +30,7 @@ def rows_of(answer: QueryResponse, rows: slice) -> QueryResponse:
     """Some rows of a reply."""
     fields = vars(answer).copy()
     for name, value in fields.items():
-        if type(value) is np.ndarray and name != "classes":
+        if type(value) in (np.ndarray, Coded) and name != "classes":
             fields[name] = value[rows]
     if answer.neighbors is not None:
         if answer.counts is not None:  # all the rows' neighbours, end to end
@@ -41,13 +43,15 @@ def rows_of(answer: QueryResponse, rows: slice) -> QueryResponse:
 
 def presented(value: Any) -> Any:
     """Arrays made writable, and strings as NumPy's own, alone or inside a dataclass."""
+    if isinstance(value, Coded):
+        return presented(value.words).take(value.codes)
     if isinstance(value, np.ndarray):
         if value.dtype == object and kind_of(value) == "text":
             words, codes = factorise(value)
             # Fixed-width strings would drop trailing NULs, and pad every cell to the longest.
             fixed = all(len(word) <= _LONGEST_FIXED and not word.endswith("\0") for word in words)
             if fixed and (codes >= 0).all():
-                return np.array(words, str)[codes]
+                return np.array(words, str).take(codes)
         return value if value.flags.writeable else value.copy()
     if hasattr(value, "__dataclass_fields__"):
         return type(value)(*map(presented, vars(value).values()))

@@ -10,6 +10,7 @@ from knnd.v1 import data_pb2 as pb
 from knnd.values import (
     TIME,
     Array,
+    Coded,
     Column,
     Features,
     Sparse,
@@ -18,6 +19,7 @@ from knnd.values import (
     kind_of,
     missing,
     objects,
+    spelled,
 )
 
 _DTYPES: dict[int, np.dtype[Any]] = {
@@ -65,7 +67,12 @@ def read_tensor(message: Any) -> Array:
     return shaped(flat, message.shape, "a tensor")
 
 
-def write_column(column: Column, message: Any, plain: bool = False) -> None:
+def write_column(column: Column | Coded, message: Any, plain: bool = False) -> None:
+    if isinstance(column, Coded) and not plain:
+        message.words.extend(column.words.tolist())
+        write_tensor(column.codes.astype(np.int32, copy=False), message.codes)
+        return
+    column = spelled(column)
     kind = kind_of(column)
     if plain and kind in _PLAIN and column.size and column.dtype != np.uint64:
         getattr(message, _PLAIN[kind]).extend(column.ravel().tolist())

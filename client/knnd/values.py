@@ -39,6 +39,24 @@ class Sparse:
         return Sparse(offsets, self.columns[entries], self.values[entries], self.width)
 
 
+@dataclass(frozen=True)
+class Coded:
+    """A reply's many strings as positions among few words, which spares handling each in Python."""
+
+    words: Column
+    codes: Array
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: slice | Array) -> "Coded":
+        return Coded(self.words, self.codes[rows])
+
+
+def spelled(column: Column | Coded) -> Column:
+    return column.words.take(column.codes) if isinstance(column, Coded) else column
+
+
 Features: TypeAlias = Array | Table | Sparse
 """A matrix of numbers, a column of texts, named columns, or a sparse matrix."""
 

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 import knnd
 from knnd import messages as m
 from knnd.errors import Damaged, InvalidInput, NotFound, show
-from knnd.values import Features
+from knnd.values import Features, spelled
 from knnd_server.api import inference_tensors as tensors
 from knnd_server.api.access import Tokens
 from knnd_server.api.gate import Gate
@@ -20,7 +20,7 @@ from knnd_server.service.service import Service
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 _VERSION = "1"  # a knnd model has one version at a time
 _OUTPUTS: dict[str, tuple[m.Output, Callable[[Any], Any]]] = {
-    "prediction": (m.Output.PREDICTION, lambda reply: reply.predictions),
+    "prediction": (m.Output.PREDICTION, lambda reply: spelled(reply.predictions)),
     "probabilities": (m.Output.PROBABILITIES, lambda reply: reply.probabilities),
     "classes": (m.Output.PROBABILITIES, lambda reply: reply.classes),
     "neighbor_ids": (m.Output.NEIGHBORS, lambda reply: reply.neighbors.ids),

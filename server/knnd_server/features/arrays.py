@@ -1,7 +1,7 @@
 """Models fitted on a matrix of numbers."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from knnd_server.search.points import Points
 from knnd_server.search.sparse_points import owners
 
 
+@cache
 def kernel_type(dtype: np.dtype[Any]) -> type:
     """The smallest of the kernels' three types that loses nothing that float64 would keep."""
     return next((t for t in (np.uint8, np.float32) if np.can_cast(dtype, t)), np.float64)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from knnd.errors import InvalidInput
-from knnd.values import Array, Column, factorise, kind_of
+from knnd.values import Array, Coded, Column, factorise, kind_of
 
 
 def _distinct(labels: Column) -> tuple[list[Any], Array]:
@@ -84,3 +84,8 @@ class Classes:
         values.flags.writeable = False  # embedded clients are handed this very array
         key = hashlib.blake2b(vocabulary.digest + present.tobytes(), digest_size=8).hexdigest()
         return cls(values, ranks, counts[present], key)
+
+    def labels(self, positions: Array) -> Column | Coded:
+        if self.values.dtype == object and positions.size > 4 * len(self.values):
+            return Coded(self.values, positions)
+        return self.values.take(positions)

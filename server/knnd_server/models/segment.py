@@ -20,7 +20,8 @@ from knnd_server.search.searcher import Searcher
 from knnd_server.search.sparse_points import AnyPoints
 
 TAIL_ROWS = 256
-"""A segment of fewer rows has no index: refining them all is as quick."""
+"""A segment of fewer rows gets an index only for a large batch. Refining them all is as quick."""
+_FEWEST_ROWS, _WORTH_A_SMALL_INDEX = 32, 100_000  # the second is rows x queries
 _FILTERS_KEPT = 16
 _WORTH_AN_INDEX = 32  # queries; fewer do not wait for an index that is still being built
 
@@ -104,10 +105,14 @@ class Segment:
     def awaits_index(self) -> bool:
         return self.searcher is None and len(self) >= TAIL_ROWS
 
-    def build_index(self, settings: Settings, saved: State | None = None) -> None:
+    def build_index(
+        self, settings: Settings, saved: State | None = None, always: bool = False
+    ) -> None:
         """Builds the index once, however many threads ask."""
         with self._building:
-            if self.awaits_index:
+            if self.awaits_index or (
+                always and self.searcher is None and len(self) >= _FEWEST_ROWS
+            ):
                 self.searcher = Searcher(self.points, settings, saved)
 
     def expected_recall(self) -> float | None:
@@ -123,7 +128,7 @@ class Segment:
     ) -> Callable[[], Found]:
         """Begins a search, and returns what finishes it. Segments elsewhere work in between."""
         if self.searcher is None and len(queries) >= _WORTH_AN_INDEX:
-            self.build_index(settings)
+            self.build_index(settings, always=len(queries) * len(self) >= _WORTH_A_SMALL_INDEX)
         if (searcher := self.searcher) is None:
             return lambda: search(self.points, None, queries, k, allowed)
         return lambda: searcher.search(queries, k, allowed, recall)

@@ -103,7 +103,7 @@ class Version:
         """A per-row field of the segments, for row numbers of any shape."""
         fields = [values for part in self.parts if (values := field(part.segment)) is not None]
         if len(fields) == 1:
-            return fields[0][rows]
+            return fields[0].take(rows, axis=0)
         filled = [values for values in fields if len(values)] or fields
         out = np.empty(rows.shape + filled[0].shape[1:], np.result_type(*filled))
         owners = self.starts.searchsorted(rows, side="right") - 1
@@ -115,26 +115,23 @@ class Version:
     def answers(self, rows: Array) -> Array | None:
         """The rows' positions in `classes`, or their targets."""
         if self.schema.task == CLASSIFICATION:
-            return self.classes.ranks[self.gather(rows, lambda segment: segment.label_numbers)]
+            return self.classes.ranks.take(self.gather(rows, lambda s: s.label_numbers))
         return (
             self.gather(rows, lambda s: s.rows.targets) if self.schema.task == REGRESSION else None
         )
 
     @cached_property
     def _class_weights(self) -> Array | None:
-        if self.schema.task != CLASSIFICATION:
+        if self.schema.task != CLASSIFICATION or self.schema.settings.class_weights == "none":
             return None
         sizes = self.classes.sizes
-        return (
-            sizes.sum() / (len(sizes) * sizes)
-            if self.schema.settings.class_weights == "balanced"
-            else np.ones(len(sizes))
-        )
+        return np.asarray(sizes.sum() / (len(sizes) * sizes))
 
     def neighborhoods(self, found: Found) -> Neighborhoods:
         answers = self.answers(found.rows)
         assert answers is not None
-        return Neighborhoods(found.distances, answers, self._class_weights)
+        classes = len(self.classes.values) if self.schema.task == CLASSIFICATION else 0
+        return Neighborhoods(found.distances, answers, classes, self._class_weights)
 
     def find(self, ids: Column) -> Array:
         """The live row that has each id, or -1."""

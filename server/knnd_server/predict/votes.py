@@ -9,28 +9,30 @@ from knnd_server.predict.weights import WEIGHTINGS
 from knnd_server.search.kernels.jit import kernel
 
 _TIE = 1 + 1e-13  # totals this close differ only by the order in which they were summed
+_EQUAL = np.empty((0, 0))
 
 
 @kernel
 def _tally(classes: Array, weights: Array, class_count: int) -> tuple[Array, Array]:
     """The class with the most weight, or among equals the one with the nearest member; and the sum
-    of the squares of the classes' weights.
+    of the squares of the classes' weights. With no weights, each vote counts 1.
     """
-    winners, squares = np.empty(len(classes), np.int64), np.zeros(len(classes))
+    winners, squares = np.empty(len(classes), np.int64), np.empty(len(classes))
     totals = np.zeros(class_count)
     for q in range(len(classes)):
         for at in range(classes.shape[1]):
-            totals[classes[q, at]] += weights[q, at]
-        best = -1.0
-        for candidate in classes[q]:
-            if totals[candidate] > best * _TIE:
-                winners[q], best = candidate, totals[candidate]
-            squares[q] += totals[candidate] ** 2
-            totals[candidate] = 0.0
+            totals[np.uint32(classes[q, at])] += weights[q, at] if len(weights) else 1.0
+        winner, best, square = np.uint32(0), -1.0, 0.0
+        for at in range(classes.shape[1]):
+            candidate = np.uint32(classes[q, at])
+            total, totals[candidate] = totals[candidate], 0.0
+            winner, best = (candidate, total) if total > best * _TIE else (winner, best)
+            square += total * total
+        winners[q], squares[q] = winner, square
     return winners, squares
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Neighborhoods:
     """Each query's neighbours, nearest first."""
 
@@ -38,31 +40,39 @@ class Neighborhoods:
     """[query, k]."""
     answers: Array
     """Class numbers, or targets that are [query, k] or [query, k, output]."""
-    class_weights: Array | None
-    """What each class's votes are multiplied by. None in regression."""
+    classes: int
+    """How many there are. 0 in regression."""
+    class_weights: Array | None = None
+    """What each class's votes are multiplied by, unless they are all equal."""
 
     def nearest(self, k: int) -> "Neighborhoods":
         if k >= self.distances.shape[1]:
             return self
-        return Neighborhoods(self.distances[:, :k], self.answers[:, :k].copy(), self.class_weights)
+        return Neighborhoods(
+            self.distances[:, :k], self.answers[:, :k].copy(), self.classes, self.class_weights
+        )
 
     def _weights(self, weighting: str) -> Array:
         weights = WEIGHTINGS[weighting](self.distances)
         if self.class_weights is not None:
-            return np.asarray(weights * self.class_weights[self.answers])
+            return np.asarray(weights * self.class_weights.take(self.answers))
         return weights if self.answers.ndim == 2 else weights[:, :, None]
 
     def predict(self, weighting: str) -> Array:
         """The winning class numbers, or the mean targets."""
+        equal = weighting == "uniform" and self.class_weights is None
+        if self.classes:
+            return _tally(
+                self.answers, _EQUAL if equal else self._weights(weighting), self.classes
+            )[0]
+        if equal:
+            return np.asarray(np.einsum("ij...->i...", self.answers) / self.answers.shape[1])
         weights = self._weights(weighting)
-        if self.class_weights is None:
-            return np.asarray((self.answers * weights).sum(axis=1) / weights.sum(axis=1))
-        return _tally(self.answers, weights, len(self.class_weights))[0]
+        return np.asarray((self.answers * weights).sum(axis=1) / weights.sum(axis=1))
 
     def shares(self, weighting: str) -> Array:
         """Each class's share of the vote: [query, class]."""
-        assert self.class_weights is not None
-        weights, shape = self._weights(weighting), (len(self.answers), len(self.class_weights))
+        weights, shape = self._weights(weighting), (len(self.answers), self.classes)
         cells = self.answers + shape[1] * np.arange(shape[0])[:, None]
         totals = np.bincount(cells.ravel(), weights.ravel(), shape[0] * shape[1]).reshape(shape)
         return np.asarray(totals / weights.sum(axis=1, keepdims=True))
@@ -88,18 +98,18 @@ class Neighborhoods:
 
         The second of each pair is smooth, so it is the one to tune by. A class of -1 is unknown.
         """
-        if self.class_weights is None:
+        if not self.classes:
             squared = float(((self.predict(weighting) - truth) ** 2).mean())
             return squared**0.5, squared
         weights = self._weights(weighting)
-        winners, squares = _tally(self.answers, weights, len(self.class_weights))
+        winners, squares = _tally(self.answers, weights, self.classes)
         totals = weights.sum(axis=1)
         brier = (
             1
             - 2 * (weights * (self.answers == truth[:, None])).sum(axis=1) / totals
             + squares / totals**2
         )
-        counted = np.append(self.class_weights, 1)[truth]
+        counted = None if self.class_weights is None else np.append(self.class_weights, 1)[truth]
         return float(np.average(winners != truth, weights=counted)), float(
             np.average(brier, weights=counted)
         )

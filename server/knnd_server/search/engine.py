@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from knnd.values import Array
-from knnd_server.search.indexes.base import EVERY_ROW, Candidates, Index
+from knnd_server.search.indexes.base import EVERY_ROW, Candidates, Index, Screen
 from knnd_server.search.kernels.refine import refine
 from knnd_server.search.points import frozen
 from knnd_server.search.sparse_points import AnyPoints
@@ -14,11 +14,11 @@ from knnd_server.search.threads import POOL
 
 _WIDENING = 8
 _FEW_PASS = 64  # where under one row in this many is allowed, refining them all beats an index
-_BLOCK_CANDIDATES = 1 << 21
+_NARROW = 0.7
 _THREAD_WORK = 1 << 25  # stored values x queries; less than this is not worth waking a thread for
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Found:
     """Each query's neighbours, nearest first. Both arrays are [query, k]."""
 
@@ -64,18 +64,11 @@ def search(
     k = min(k, passing)
     if k == 0 or len(queries) == 0:
         return Found(np.empty((len(queries), k), np.int64), np.empty((len(queries), k)))
-    if passing * _FEW_PASS < len(points):
-        index = rough = None
+    if index and allowed is not None and not rough and passing < _NARROW * len(points):
+        fallback = None if passing * _FEW_PASS < len(points) else index
+        index = index.narrowed(allowed, passing, len(queries)) or fallback
     mask = EVERY_ROW if allowed is None else frozen(allowed)
-    order = index.arrangement(queries) if index and not rough else None
-    found = _Search(points, index, k, mask, passing).run(
-        queries if order is None else queries[order], rough, 1
-    )
-    if order is None:
-        return found
-    back = np.empty_like(order)
-    back[order] = np.arange(len(order))
-    return Found(found.rows.take(back, axis=0), found.distances.take(back, axis=0))
+    return _Search(points, index, k, mask, passing).run(queries, rough, 1)
 
 
 @dataclass(slots=True)
@@ -89,66 +82,62 @@ class _Search:
     def run(self, queries: AnyPoints, rough: Index | None, widened: int) -> Found:
         index = rough or self.exact
         width = widened * index.width(self.k, self.passing / len(self.points)) if index else self.k
-        if index is None or width >= self.passing:
+        if widened == 1 and isinstance(index, Screen):  # it fills only the room that it needs
+            width = min(width, self.passing - 1)
+        if not self.k < width < self.passing:
             index, width = None, self.k
 
-        def settle(block: AnyPoints) -> Found:
-            found, unsettled = self._attempt(index, block, width, widened)
+        found = Found(np.empty((len(queries), self.k), np.int64), np.empty((len(queries), self.k)))
+
+        def settle(block: AnyPoints, out: Found) -> None:
+            unsettled = self._attempt(index, block, width, widened, out)
             if index and len(unsettled):
                 # Widths grow geometrically, so even a sea of equal distances costs linear time.
                 wider = self.run(block[unsettled], None, 1 if rough else widened * _WIDENING)
-                found.rows[unsettled], found.distances[unsettled] = wider.rows, wider.distances
-            return found
+                out.rows[unsettled], out.distances[unsettled] = wider.rows, wider.distances
 
         if len(queries) == 1:
-            return settle(queries)
-        blocks = POOL.map_blocks(
-            lambda block: settle(queries[block]),
+            settle(queries, found)
+            return found
+        POOL.map_blocks(
+            lambda block: settle(queries[block], found[block]),
             len(queries),
-            most=max(min(index.block if index else len(queries), _BLOCK_CANDIDATES // width), 1),
+            most=max(min(index.block, index.room // width), 1) if index else len(queries),
             least=max(min(_THREAD_WORK // self.points.size, 128), 8 if rough else 1),
             alone=index is not None and index.own_threads,
         )
-        return Found.stack(blocks)
+        return found
 
     def _attempt(
-        self, index: Index | None, queries: AnyPoints, width: int, widened: int
-    ) -> tuple[Found, Array]:
+        self, index: Index | None, queries: AnyPoints, width: int, widened: int, out: Found
+    ) -> Array:
+        """Fills `out`, and returns the queries whose answers are not proven."""
         if index is None:
             rows = (
                 np.flatnonzero(self.allowed) if len(self.allowed) else np.arange(len(self.points))
             )
-            return self._refine(
-                queries, Candidates(rows.astype(np.int32)[None], np.array([np.inf]))
-            )
+            everything = Candidates(rows.astype(np.int32)[None], np.array([np.inf]))
+            return self._refine(queries, everything, out)
         # An index can take two categories for one, and so think k rows nearer than they are.
         k = self.k * widened if self.points.metric.heights else self.k
         candidates = index.candidates(queries.plain(), k, width, self.allowed)
         if not index.own_threads:
-            return self._refine(queries, candidates)
+            return self._refine(queries, candidates, out)
 
-        def refine_block(block: slice) -> tuple[Found, Array]:
-            found, unsettled = self._refine(queries[block], candidates[block])
-            return found, unsettled + block.start
+        def refine_block(block: slice) -> Array:
+            return np.add(self._refine(queries[block], candidates[block], out[block]), block.start)
 
-        found, unsettled = zip(
-            *POOL.map_blocks(refine_block, len(queries), len(queries), 256), strict=True
-        )
-        return Found.stack(found), np.concatenate(unsettled)
+        return np.concatenate(POOL.map_blocks(refine_block, len(queries), len(queries), 256))
 
-    def _refine(self, queries: AnyPoints, candidates: Candidates) -> tuple[Found, Array]:
-        rows, distances, unsettled = refine(
-            self.points.metric.rule,
-            self.points.operand,
+    def _refine(self, queries: AnyPoints, candidates: Candidates, out: Found) -> Array:
+        points = self.points
+        return refine(
+            points.metric.rule,
+            points.operand,
             queries.operand,
-            (len(queries), queries.scratch, self.k),
-            (
-                candidates.rows,
-                candidates.bounds,
-                candidates.floors,
-                candidates.unit,
-                candidates.order,
-            ),
+            queries.scratch,
+            candidates.operand,
             self.allowed,
+            out.rows,
+            out.distances,
         )
-        return Found(rows, distances), unsettled

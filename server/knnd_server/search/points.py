@@ -22,8 +22,8 @@ def frozen(array: Array) -> Array:
     flags = array.flags
     if flags.c_contiguous and flags.aligned and not flags.writeable:
         return array
-    view = np.require(array, requirements=["C", "A"]).view()
-    view.flags.writeable = False
+    view = array.view() if flags.c_contiguous and flags.aligned else np.array(array, order="C")
+    view.setflags(write=False)
     return view
 
 
@@ -140,6 +140,11 @@ class Frame:
 
     centre: Array
     scale: float
+
+    @property
+    def operand(self) -> tuple[Array, float]:
+        """As kernels take it."""
+        return self.centre, self.scale
 
     def place(
         self, points: Points, dtype: type = np.float32, width: int = 0

@@ -118,12 +118,10 @@ class Question:
 
     def _neighbors(self, found: Found) -> Neighbors:
         version = self._version
-        ids, answers = (
-            version.gather(found.rows, lambda segment: segment.rows.ids),
-            version.answers(found.rows),
-        )
-        if version.schema.task == CLASSIFICATION:
-            return Neighbors(ids, found.distances, labels=version.classes.values[answers])
+        ids = version.gather(found.rows, lambda segment: segment.rows.ids)
+        answers = version.answers(found.rows)
+        if answers is not None and version.schema.task == CLASSIFICATION:
+            return Neighbors(ids, found.distances, labels=version.classes.labels(answers))
         return Neighbors(ids, found.distances, targets=answers)
 
     def _fields(self, queries: AnyPoints) -> dict[str, Any]:
@@ -145,9 +143,7 @@ class Question:
         near, coverage = version.neighborhoods(found), self._request.coverage or 0.9
         if Output.PREDICTION in outputs:
             predicted = near.nearest(self._k).predict(self._weighting)
-            fields["predictions"] = (
-                predicted if near.class_weights is None else version.classes.values[predicted]
-            )
+            fields["predictions"] = version.classes.labels(predicted) if near.classes else predicted
         if Output.PROBABILITIES in outputs:
             fields["probabilities"] = near.nearest(self._k).shares(self._weighting)
         if Output.SET in outputs:

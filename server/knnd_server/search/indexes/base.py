@@ -14,11 +14,11 @@ State = dict[str, Array]
 Effort = tuple[float, ...]
 """How hard an approximate index looks. What the numbers mean is its own affair."""
 EVERY_ROW = frozen(np.empty(0, np.bool_))
-_NO_BOUNDS = np.empty((0, 0), np.float32)
+_NO_BOUNDS = np.empty((1, 0), np.float32)
 _ANY_ORDER = np.empty(0, np.int32)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Candidates:
     """Rows that may be a query's neighbours, and what is proven of the others.
 
@@ -38,7 +38,13 @@ class Candidates:
     """
 
     def __getitem__(self, queries: slice) -> "Candidates":
-        return Candidates(self.rows[queries], self.floors[queries], self.unit, self.bounds[queries])
+        bounds = self.bounds[queries] if self.bounds.size else _NO_BOUNDS
+        return Candidates(self.rows[queries], self.floors[queries], self.unit, bounds)
+
+    @property
+    def operand(self) -> tuple[Array, Array, Array, float, Array]:
+        """As the refine step takes them."""
+        return self.rows, self.bounds, self.floors, self.unit, self.order
 
     @staticmethod
     def stack(parts: Sequence["Candidates"]) -> "Candidates":
@@ -85,6 +91,8 @@ class Index(ABC):
 
     block = 2048
     """The most queries to pass in one call."""
+    room = 1 << 21
+    """The most candidates to ask for in one call, over all of its queries."""
     own_threads = False
     """Whether one call already keeps all cores, or a whole device, busy."""
 
@@ -99,8 +107,8 @@ class Index(ABC):
         """How many candidates to ask for first, when this share of the rows is allowed."""
         return k + 4 + k // 4
 
-    def arrangement(self, queries: Points) -> Array | None:
-        """An order in which a large batch of queries would find more of the index in the cache."""
+    def narrowed(self, allowed: Array, passing: int, queries: int) -> "Index | None":
+        """An index of only the `passing` allowed rows, where this many queries would repay it."""
         return None
 
     def state(self) -> State | None:

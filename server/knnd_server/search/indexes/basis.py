@@ -9,8 +9,11 @@ from knnd.values import Array
 from knnd_server.search.kernels.codes import STEP
 
 _STAGE = 128  # the widest; 16-bit sums would force coarser codes on wider ones
+_GRAIN = 16  # stages are multiples of this
 _MOST_DIMENSIONS = 2048  # past this, finding principal directions takes too long
 _KEPT = 0.99  # of the variance
+_STAGE_COST = 40  # besides its products, in columns
+_ASKED, _TRIED = 48, 1024
 
 
 @dataclass(frozen=True)
@@ -28,12 +31,55 @@ def stages_for(shares: Array, share: float) -> int:
     return min(int(np.searchsorted(shares, share)), len(shares) - 1)
 
 
+def even_edges(dimensions: int) -> Array:
+    """Stages for columns that are all alike."""
+    padded = -(-dimensions // STEP) * STEP
+    return np.array([*range(0, padded, _STAGE), padded])
+
+
+def _survival(sample: Array, directions: Array, count: int) -> Array:
+    """After each _GRAIN directions, roughly the share of tiles that are still in play."""
+    asked, others = sample[:: -(-len(sample) // _ASKED)], sample
+    squares = np.einsum("ij,ij->i", others, others)
+    distances = np.einsum("ij,ij->i", asked, asked)[:, None] + squares - 2 * asked @ others.T
+    rank = min(
+        10 * len(sample) // count + 2, len(sample) - 1
+    )  # about the tenth among all the points
+    radii = np.partition(distances, rank)[:, rank, None]
+
+    def split(rows: Array) -> tuple[Array, Array]:
+        heads = (rows @ directions.T).reshape(len(rows), -1, _GRAIN).transpose(1, 0, 2)
+        tails = np.einsum("ij,ij->i", rows, rows) - np.cumsum((heads**2).sum(axis=2), axis=0)
+        return heads, np.sqrt(np.maximum(tails, 0))
+
+    tried = slice(1, None, -(-len(sample) // _TRIED))
+    (own, own_tails), (their, their_tails) = split(asked), split(others[tried])
+    products = np.cumsum(own @ their.transpose(0, 2, 1), axis=0)
+    products += own_tails[:, :, None] * their_tails[:, None]
+    least = np.einsum("ij,ij->i", asked, asked)[:, None] + squares[tried] - 2 * products
+    # The points of a tile are alike, so it behaves as about three independent ones.
+    return np.asarray(1 - (1 - (least <= radii).mean(axis=2)) ** 3).mean(axis=1)
+
+
+def _cheapest_edges(survival: Array) -> list[int]:
+    """The stages that cost least to screen, by dynamic programming."""
+    plans = [(0.0, [0])]
+    for end in range(1, len(survival) + 1):
+        starts = range(max(end - _STAGE // _GRAIN, 0), end)
+        weights = (survival[start - 1] if start else 1.0 for start in starts)
+        cost, edges = min(
+            (plans[start][0] + weight * ((end - start) * _GRAIN + _STAGE_COST), plans[start][1])
+            for start, weight in zip(starts, weights, strict=True)
+        )
+        plans.append((cost, [*edges, end * _GRAIN]))
+    return plans[-1][1]
+
+
 def choose_basis(sample: Array, count: int) -> Basis:
     """For `count` points like the centred sample."""
     dimensions = sample.shape[1]
-    padded = -(-dimensions // STEP) * STEP
-    even = np.array([*range(0, padded, _STAGE), padded])
-    plain = Basis(np.empty((0, dimensions)), even, (even == padded) * 1.0)
+    even = even_edges(dimensions)
+    plain = Basis(np.empty((0, dimensions)), even, (even == even[-1]) * 1.0)
     # Turning a query costs about as much as screening 4 x dimensions points.
     if not 32 < dimensions <= min(_MOST_DIMENSIONS, count / 16):
         return plain
@@ -42,18 +88,12 @@ def choose_basis(sample: Array, count: int) -> Basis:
     tamed = sample / np.maximum(lengths, 2 * np.median(lengths))
     variances, vectors = np.linalg.eigh((tamed.T @ tamed).astype(np.float64))
     shares = np.cumsum(variances[::-1]) / max(variances.sum(), 1e-300)
-
-    def enough_for(share: float) -> int:
-        return min(int(np.searchsorted(shares, share)) // 32 * 32 + 32, padded)
-
-    opening, kept = min(enough_for(0.65), _STAGE), enough_for(_KEPT)
     if shares[dimensions // 2] < 0.65:  # a flat spectrum
         return plain
-    edges = [0, opening]
-    while edges[-1] < kept:
-        edges.append(min(edges[-1] + min(edges[-1], 64 if edges[-1] < 256 else _STAGE), kept))
+    kept = int(np.searchsorted(shares, _KEPT)) // _GRAIN * _GRAIN + _GRAIN
     directions = np.zeros((kept, dimensions))
     directions[:dimensions] = vectors.T[::-1][:kept]
+    edges = _cheapest_edges(_survival(sample, directions.astype(np.float32), count))
     # A random turn within each stage evens out its columns, so that they use all of their codes.
     random = np.random.default_rng(0)
     for first, last in itertools.pairwise(edges):

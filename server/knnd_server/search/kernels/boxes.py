@@ -15,12 +15,25 @@ from numba.extending import intrinsic
 from knnd.values import Array
 from knnd_server.search.kernels.jit import inlined, inner, kernel
 from knnd_server.search.kernels.placing import FAR, place
-from knnd_server.search.kernels.shortlists import close_lists, from_bits, offer, open_lists
+from knnd_server.search.kernels.shortlists import (
+    OFFERED,
+    Shortlists,
+    close_list,
+    from_bits,
+    offer,
+    open_lists,
+)
 from knnd_server.search.kernels.vectors import F32, I32, Emitter, emitted, vector
 
 FAN = 16
+_CACHE_BYTES, _TOGETHER = 1 << 18, 64  # past that size, queries go in runs of this many close ones
 _TAKEN = 0x7F800000  # the bits of infinity
 _FLOATS, _INTS = vector(F32, FAN), vector(I32, FAN)
+
+Tree = tuple[Array, Array, Array, Array, Array, float]
+"""Points, and boxes' lows and highs, each as [run, column, 16]; where each level's runs of boxes
+start, from the root down; the stored rows, as [run, 16]; and the metric's power.
+"""
 
 
 @inner
@@ -63,17 +76,15 @@ def _keys_step(power: float) -> Any:
     """An intrinsic that writes the distances to 16 boxes, each with its number in its last bits."""
 
     def body(emit: Emitter, lows: Any, highs: Any, query: Any, columns: Any, keys: Any) -> None:
-        def larger(a: Any, b: Any) -> Any:
-            return emit.ir.select(emit.ir.fcmp_ordered(">", a, b), a, b)
-
         with emit.repeat(columns, [_FLOATS(None)]) as (column, totals):
             value = emit.splat(emit.load(query, column), FAN)
             low, high = (
                 emit.load(side, emit.times(column, FAN), kind=_FLOATS) for side in (lows, highs)
             )
-            gap = larger(larger(emit.ir.fsub(low, value), emit.ir.fsub(value, high)), _FLOATS(None))
+            gap = emit.larger(emit.ir.fsub(low, value), emit.ir.fsub(value, high))
+            gap = emit.larger(gap, _FLOATS(None))
             if power == math.inf:
-                totals[0] = larger(totals[0], gap)
+                totals[0] = emit.larger(totals[0], gap)
             else:
                 totals[0] = emit.ir.fadd(totals[0], emit.ir.fmul(gap, gap) if power == 2 else gap)
         found = emit.math("sqrt", totals[0]) if power == 2 else totals[0]
@@ -93,12 +104,27 @@ _manhattan_keys, _euclidean_keys, _chebyshev_keys = map(_keys_step, (1, 2, math.
 def _take_least(_: Any, keys: Any) -> Any:
     def body(emit: Emitter, keys: Any) -> Any:
         old = emit.load(keys, kind=_INTS)
-        least = emit.call(f"llvm.vector.reduce.smin.v{FAN}i32", I32, old)
+        least = emit.reduce("smin", old)
         chosen = emit.ir.icmp_signed("==", old, emit.splat(least, FAN))
         emit.store(emit.ir.select(chosen, _INTS([_TAKEN] * FAN), old), keys)
         return least
 
     return emitted(types.int32(keys), body)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _bound_distances(_: Any, keys: Any, doubt: Any, radius: Any, offered: Any) -> Any:
+    """Writes the bounds of a run of points, and returns a bit for each within the radius."""
+
+    def body(emit: Emitter, keys: Any, doubt: Any, radius: Any, offered: Any) -> Any:
+        op, (shrunk, grown, moved) = emit.ir, (emit.splat(each, FAN) for each in doubt)
+        near = emit.view(op.and_(emit.load(keys, kind=_INTS), _INTS([-FAN] * FAN)), F32)
+        lower = emit.math("fmuladd", near, shrunk, op.fneg(moved))
+        emit.store(lower, offered)
+        emit.store(emit.math("fmuladd", near, grown, moved), offered, OFFERED)
+        return emit.bits(op.fcmp_ordered("<=", lower, emit.splat(radius, FAN)))
+
+    return emitted(types.int64(keys, doubt, radius, offered), body)
 
 
 @inlined
@@ -111,54 +137,71 @@ def _open(power: float, lows: Array, highs: Array, query: Array, keys: Array) ->
         _chebyshev_keys(lows, highs, query, len(query), keys)
 
 
-@kernel
-def scan_boxes(
-    tree: tuple[Array, Array, Array, Array, Array, float],
-    frame: tuple[Array, float],
-    asked: tuple[Array, Array],
-    k: int,
-    width: int,
+@inner
+def _descend(
+    tree: Tree,
+    placed: Array,
+    squares: Array,
+    order: Array,
     allowed: Array,
-) -> tuple[Array, Array, Array, int]:
-    """Up to `width` candidates a query, their lower bounds, a floor under all the rest, and the
-    count of runs opened.
-
-    The tree is its points, its boxes' lows and highs, each as [run, column, 16]; where each level's
-    runs of boxes start, from the root down; the stored row in each place; and the metric's power.
-    """
-    (points, lows, highs, starts, rows, power), (values, lengths) = tree, asked
-    placed = np.empty(values.shape, np.float32)
-    squares = place(values, lengths, frame[0], frame[1], placed)
-    lists, leaf = open_lists(len(placed), k, width), len(starts)
-    keys, runs = np.empty((leaf + 1, FAN), np.int32), np.zeros(leaf + 1, np.int64)
-    rounding = np.float32((2 * values.shape[1] + 4 * FAN) * 2.0**-24)
-    opened = 0
-    for q in range(len(placed)):
-        query, level = placed[q], 0 if squares[q] < FAR * FAR else -1
+    lists: Shortlists,
+    path: tuple[Array, Array],
+) -> int:
+    """Opens the nearest box that is left at each level, for each query. Returns how many in all."""
+    (points, lows, highs, starts, rows, power), (keys, runs) = tree, path
+    rounding = np.float32((2 * placed.shape[1] + 4 * FAN) * 2.0**-24)
+    shrunk, grown, opened, depth = (
+        np.float32(1) - rounding,
+        np.float32(1) + rounding,
+        0,
+        len(starts),
+    )
+    for turn in range(len(order)):
+        q = np.uint32(order[turn])
+        query, level = placed[turn], 0 if squares[q] < FAR * FAR else -1
         # Narrowing to float32 moved the query, and the points near it, by this much at most.
         moved = np.float32(2.0**-22 * math.sqrt(squares[q] * len(query)) + 1e-18)
         _open(power, lows[0], highs[0], query, keys[0])
         while level >= 0:
             key = _take_least(keys[level])
-            near, child = from_bits(key & -FAN), runs[level] * FAN + (key & (FAN - 1))
-            lower = near * (np.float32(1) - rounding) - moved
-            if lower > lists.radii[q]:
+            if from_bits(key & -FAN) * shrunk - moved > lists.radii[q]:
                 level -= 1
-            elif level < leaf:
-                level, opened = level + 1, opened + 1
-                runs[level] = child
-                if level == leaf:
-                    _open(power, points[child], points[child], query, keys[level])
-                else:
-                    _open(
-                        power,
-                        lows[starts[level] + child],
-                        highs[starts[level] + child],
-                        query,
-                        keys[level],
-                    )
-            elif len(allowed) == 0 or allowed[rows[child]]:
-                offer(lists, q, rows[child], lower, near * (np.float32(1) + rounding) + moved)
-    floors = np.empty(len(placed))
-    close_lists(lists, floors)
-    return lists.rows, lists.lowers, floors, opened
+                continue
+            child, opened = np.uint64(runs[level] * FAN + (key & (FAN - 1))), opened + 1
+            if level + 1 < depth:
+                level += 1
+                runs[level], run = child, np.uint64(starts[level]) + child
+                _open(power, lows[run], highs[run], query, keys[level])
+            else:
+                _open(power, points[child], points[child], query, keys[depth])
+                doubt = shrunk, grown, moved
+                mask = _bound_distances(keys[depth], doubt, lists.radii[q], lists.offered)
+                if mask:
+                    offer(lists, q, rows[child], mask, allowed)
+        close_list(lists, q)
+    return opened
+
+
+@kernel
+def scan_boxes(
+    tree: Tree,
+    frame: tuple[Array, float],
+    asked: tuple[Array, Array],
+    k: int,
+    width: int,
+    allowed: Array,
+) -> tuple[Array, Array, Array, Array, int]:
+    """Up to `width` candidates a query, their lower bounds, a floor under all the rest, the queries
+    with close ones together, and the count of runs opened.
+    """
+    (values, lengths), count, depth = asked, len(asked[0]), len(tree[3])
+    placed, order = np.empty(values.shape, np.float32), np.empty(count, np.int32)
+    squares = place(values, lengths, frame[0], frame[1], placed)
+    for q in range(count):
+        order[q] = q
+    if tree[0].nbytes > _CACHE_BYTES:
+        arrange(placed, order, 1 << 30, _TOGETHER)
+    lists = open_lists(count, k, width)
+    path = np.empty((depth + 1, FAN), np.int32), np.zeros(depth, np.int64)
+    opened = _descend(tree, placed, squares, order, allowed, lists, path)
+    return lists.rows, lists.lowers, lists.floors, order, opened

@@ -1,100 +1,128 @@
-"""8-bit codes for points and queries, with the terms that bound what the codes lose.
+"""Turns a vector into 8-bit codes, and measures what they lose.
 
 A vector's columns are cut into *stages*, each with its own scale. The screen multiplies one stage
 at a time, and gives up on a point as soon as the stages still to come cannot save it.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
+from numba import types
+from numba.extending import intrinsic
 
 from knnd.values import Array
 from knnd_server.search.kernels.forms import FORM
-from knnd_server.search.kernels.jit import inner, kernel, relaxed
+from knnd_server.search.kernels.jit import inlined, inner, relaxed
+from knnd_server.search.kernels.vectors import F32, I8, I32, I64, Emitter, emitted, vector
 
-TILE = FORM.tile
 STEP = 8
 """Columns in one turn of the innermost loop. Stages are multiples of it."""
-QUERY_PEAK, POINT_PEAK = 127, FORM.point_peak
-_OFFSET = POINT_PEAK + 1
-_HALVES = FORM.halves
-# By Cauchy-Schwarz, codes no longer than these in each half of a lane sum to under 2^15.
-QUERY_LIMIT, POINT_LIMIT = (258.0, 127.0) if _HALVES else (1e9, 1e9)
+QUERY = 127.0, 258.0 if FORM.halves else 1e9
+POINT = float(FORM.point_peak), 127.0 if FORM.halves else 1e9
+"""The largest code, and the greatest length of the codes that fall in one half of a lane. By
+Cauchy-Schwarz, their products then sum to under 2^15.
+"""
+OFFSET = FORM.point_peak + 1
 UNDERFLOW = 1e-30
 """Covers what float32 loses of very small squares."""
 
-# Rows of `Tiles.terms`. Stage s has its scale at STAGES + 2 s and its tail just after.
-BASE, ERROR, LENGTH, ROUNDING, STAGES = range(5)
+# One vector's codes are a *record* of 32-bit words: HEAD words for its owner, and then for each
+# stage HEAD words that begin with these, followed by its codes.
+HEAD = 4
+SCALE, TAIL, OPENING = range(3)
+
+_FLOATS, _INTS = vector(F32, STEP), vector(I32, STEP)
 
 
-class Tiles(NamedTuple):
-    """Everything that the screen reads. A *slot* is a place in a tile; cells are runs of tiles."""
-
-    basis: Array
-    """The kept directions, as `products.panels`. Empty when columns are used as they are."""
-    edges: Array
-    """Where each stage starts, and where the last ends."""
-    slack: float
-    """All float32 rounding, relative to the squared lengths involved."""
-    dimensions: int
-    centres: Array
-    """Cell centres, as `products.panels`. They may stop short of the last stages."""
-    centre_squares: Array
-    radii: Array
-    """No point of a cell is farther than this from its centre."""
-    spreads: Array
-    """How far its points typically are."""
-    starts: Array
-    """Each cell's first tile, and the count of tiles."""
-    rows: Array
-    """The stored row in each slot, or -1."""
-    codes: Array
-    """Unsigned codes of point minus centre: [stage][tile][column / 4][slot][4]."""
-    terms: Array
-    """[term, slot]."""
+@inlined
+def stage_start(edges: Array, stage: int) -> int:
+    """The word at which a stage begins in a record. Past the last stage, the record's length."""
+    return int(HEAD * (stage + 1) + (edges[stage] >> 2))
 
 
-@relaxed
-def _quantise_stage(values: Array, peak: int, limit: float, codes: Array) -> tuple[float, ...]:
-    """Returns the scale, the squared error, and the squared length of the scaled codes."""
-    largest = even = both = np.float32(0.0)
-    for at in range(len(values)):
-        square = values[at] * values[at]
-        largest = square if square > largest else largest
-        even += np.float32(0.0) if np.int32(at) & 2 else square
-        both += square
-    # Rounding adds at most half a unit to each code of a half.
-    room = limit - 0.5 * math.sqrt(len(values) / 2) - 0.01
-    longer = max(even, both - even)
-    scale = np.float32(max(math.sqrt(largest) / peak, math.sqrt(longer) / room, 1e-18))
-    inverse = np.float32(1.0) / scale
-    error = length = np.float32(0.0)
-    for at in range(len(values)):
-        code = np.rint(values[at] * inverse)
-        codes[at] = np.int32(code)
-        gap = values[at] - code * scale
-        error += gap * gap
-        length += code * code
-    return float(scale), float(error), np.float64(length) * scale * scale
+def _by_half(emit: Emitter, lanes: Any, add: Any) -> list[Any]:
+    """The sums of the columns that fall in each half of a lane: 0, 1, 4, 5 and 2, 3, 6, 7."""
+    four = add(emit.pick(lanes, range(4)), emit.pick(lanes, range(4, 8)))
+    two = add(emit.pick(four, (0, 2)), emit.pick(four, (1, 3)))
+    return [emit.ir.extract_element(two, I32(half)) for half in (0, 1)]
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _sizes(_: Any, values: Any, first: Any, last: Any) -> Any:
+    """The largest square of some columns, and the larger of the two halves' sums of squares."""
+
+    def body(emit: Emitter, values: Any, first: Any, last: Any) -> Any:
+        op = emit.ir
+        with emit.repeat(op.udiv(op.sub(last, first), I64(STEP)), [_FLOATS(None)] * 2) as (
+            step,
+            totals,
+        ):
+            value = emit.load(values, first, emit.times(step, STEP), kind=_FLOATS)
+            square = op.fmul(value, value)
+            totals[:] = emit.larger(totals[0], square), op.fadd(totals[1], square)
+        pairs = zip(totals, (emit.larger, op.fadd), strict=True)
+        return emit.together(emit.larger(*_by_half(emit, *pair)) for pair in pairs)
+
+    return emitted(types.UniTuple(types.float32, 2)(values, first, last), body)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _write_stage(
+    _: Any, values: Any, first: Any, last: Any, scale: Any, record: Any, start: Any
+) -> Any:
+    """Writes a stage's codes and opening. Returns the squared error, and the codes' squared length.
+
+    The *opening* is the lane that a query's sums start from, so as to cancel the points' OFFSET.
+    """
+
+    def body(
+        emit: Emitter, values: Any, first: Any, last: Any, scale: Any, record: Any, start: Any
+    ) -> Any:
+        op, stage = emit.ir, emit.at(record, start)
+        scales, inverses = emit.splat(scale, STEP), emit.splat(op.fdiv(F32(1), scale), STEP)
+        steps = op.udiv(op.sub(last, first), I64(STEP))
+        with emit.repeat(steps, [_FLOATS(None), _FLOATS(None), _INTS(None)]) as (step, totals):
+            value = emit.load(values, first, emit.times(step, STEP), kind=_FLOATS)
+            code = emit.math("rint", op.fmul(value, inverses))
+            whole, gap = op.fptosi(code, _INTS), op.fsub(value, op.fmul(code, scales))
+            emit.store(op.trunc(whole, vector(I8, STEP)), stage, HEAD, emit.times(step, STEP // 4))
+            totals[0] = op.fadd(totals[0], op.fmul(gap, gap))
+            totals[1] = op.fadd(totals[1], op.fmul(code, code))
+            totals[2] = op.add(totals[2], whole)
+        low, high = (op.mul(each, I32(-OFFSET)) for each in _by_half(emit, totals[2], op.add))
+        if FORM.halves:
+            low, high = op.and_(low, I32(0xFFFF)), op.shl(high, I32(16))
+        emit.store(op.add(low, high), stage, OPENING)
+        return emit.together(op.fadd(*_by_half(emit, each, op.fadd)) for each in totals[:2])
+
+    result = types.UniTuple(types.float32, 2)
+    return emitted(result(values, first, last, types.float32, record, start), body)
 
 
 @inner
 def quantise(
-    values: Array, edges: Array, dropped: float, peak: int, limit: float, codes: Array, out: Array
+    values: Array, edges: Array, dropped: float, most: tuple[float, float], record: Array
 ) -> tuple[float, float]:
-    """Codes one vector. Returns the length of its error, and of its coded form.
+    """Codes one vector into a record. Returns the length of its error, and of its coded form.
 
-    `out` gets each stage's scale and *tail*: the length of all that follows the stage, down to the
+    `most` is QUERY or POINT. A stage's *tail* is the length of all that follows it, down to the
     directions that the basis leaves out, whose squared length is at most `dropped`.
     """
     errors = squares = 0.0
+    for stage in range(len(edges) - 1):  # apart from the rest, so that the stages' roots overlap
+        largest, longer = _sizes(values, edges[stage], edges[stage + 1])
+        # Rounding adds at most half a unit to each code of a half.
+        room = most[1] - 0.5 * math.sqrt((edges[stage + 1] - edges[stage]) / 2) - 0.01
+        scale = max(math.sqrt(largest) / most[0], math.sqrt(longer) / room, 1e-18)
+        record[stage_start(edges, stage) + SCALE] = scale
     for stage in range(len(edges) - 2, -1, -1):
-        first, last = edges[stage], edges[stage + 1]
-        scale, error, square = _quantise_stage(values[first:last], peak, limit, codes[first:last])
-        out[2 * stage], out[2 * stage + 1] = scale, math.sqrt(squares + dropped)
+        start = stage_start(edges, stage)
+        scale = record[start + SCALE]
+        error, length = _write_stage(values, edges[stage], edges[stage + 1], scale, record, start)
+        record[start + TAIL] = math.sqrt(squares + dropped)
         errors += error
-        squares += square
+        squares += np.float64(length) * scale * scale
     return math.sqrt(errors), math.sqrt(squares)
 
 
@@ -107,54 +135,3 @@ def dropped_square(head: Array, dimensions: int, square: float, slack: float) ->
     for at in range(len(head)):
         kept += np.float64(head[at]) * head[at]
     return max(square - kept, 0.0) + slack * square
-
-
-@relaxed
-def opening_sum(codes: Array) -> int:
-    """The lane that a query's sums start from, so as to cancel the offset of the point codes."""
-    even = both = np.int32(0)
-    for at in range(len(codes)):
-        even = np.int32(even + (0 if np.int32(at) & 2 else codes[at]))
-        both = np.int32(both + codes[at])
-    if _HALVES:
-        return int((-_OFFSET * even & 0xFFFF) | (-_OFFSET * (both - even) << 16))
-    return int(-_OFFSET * both)
-
-
-@kernel
-def encode_points(
-    tiles: Tiles, slots: Array, heads: Array, squares: Array, centres: Array, cells: Array
-) -> Array:
-    """Writes points' codes and terms into their slots. Returns how far each is from its centre."""
-    width, edges = tiles.edges[-1], tiles.edges
-    residual, codes = np.empty(width, np.float32), np.empty(width, np.int8)
-    staged = np.empty(2 * (len(edges) - 1), np.float32)
-    radii = np.empty(len(slots))
-    for at, slot in enumerate(slots):
-        head, centre = heads[at], centres[cells[at]]
-        for column in range(width):
-            residual[column] = head[column] - centre[column]
-        dropped = dropped_square(head[:width], tiles.dimensions, squares[at], tiles.slack)
-        error, length = quantise(residual, edges, dropped, POINT_PEAK, POINT_LIMIT, codes, staged)
-        # base = |coded point|^2 - |centre|^2, where the coded point keeps its dropped part
-        base = squares[at]
-        tile, lane = divmod(slot, TILE)
-        for stage in range(len(edges) - 1):
-            first, last = edges[stage], edges[stage + 1]
-            start = first * len(tiles.rows) + tile * TILE * (last - first) + 4 * lane
-            for column in range(first, last):
-                coded = np.float64(staged[2 * stage]) * codes[column]
-                base += coded * (coded + 2.0 * centre[column]) - np.float64(head[column]) ** 2
-                within = column - first
-                tiles.codes[start + (within >> 2) * 4 * TILE + (within & 3)] = (
-                    codes[column] + _OFFSET
-                )
-        rounding = tiles.slack * (squares[at] + length**2 + tiles.centre_squares[cells[at]])
-        tiles.terms[BASE, slot] = 0.5 * (base - error**2 - rounding)
-        tiles.terms[ERROR, slot] = error
-        tiles.terms[LENGTH, slot] = length
-        tiles.terms[ROUNDING, slot] = rounding
-        for term in range(len(staged)):
-            tiles.terms[STAGES + term, slot] = staged[term]
-        radii[at] = math.sqrt((length + error) ** 2 + dropped + rounding)
-    return radii

@@ -39,9 +39,7 @@ def _reduction(term: str, divided: bool = False) -> Any:
     """
 
     def combine(emit: Emitter, a: Any, b: Any) -> Any:
-        if term == "largest":
-            return emit.ir.select(emit.ir.fcmp_ordered(">", a, b), a, b)
-        return emit.ir.fadd(a, b)
+        return emit.larger(a, b) if term == "largest" else emit.ir.fadd(a, b)
 
     def body(emit: Emitter, query: Any, row: Any, ahead: Any, runs: Any, divisor: Any) -> Any:
         wide, stored = vector(F64, _LANES), row.type.pointee
@@ -149,10 +147,10 @@ def distance(
     code, heights = rule.code, rule.heights
     numbers = len(row) - len(heights)
     runs = numbers // _LANES
-    rest = range(runs * _LANES, numbers)
+    rest = range(np.uint64(runs * _LANES), np.uint64(numbers))  # unsigned, to index with no test
     total = 0.0
     if code == EUCLIDEAN:
-        total += _squares(query, row, ahead, runs, 1.0)
+        total += _squares(query, row, ahead, runs, 1.0) if runs else 0.0
         for column in rest:
             total += (query[column] - row[column]) ** 2
         for at in range(len(heights)):

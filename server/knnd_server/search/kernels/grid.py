@@ -18,7 +18,7 @@ from numba.extending import intrinsic
 from knnd.values import Array
 from knnd_server.search.kernels.forms import FORM
 from knnd_server.search.kernels.jit import kernel
-from knnd_server.search.kernels.shortlists import OPEN, close_lists, offer, open_lists
+from knnd_server.search.kernels.shortlists import OFFERED, OPEN, close_list, offer, open_lists
 from knnd_server.search.kernels.vectors import F32, I32, I64, Emitter, emitted, vector
 
 _WORDS = FORM.lanes // 2  # a register holds eight columns each of this many points
@@ -99,7 +99,7 @@ def scan_grid(
     codes, errors, outside = snap(rows, grid.low, grid.scale, words)
     lists = open_lists(count, k, width)
     limits = lists.radii.copy()
-    found = np.empty(_GROUP * TILE, np.float32)
+    found, offered_row = np.empty(_GROUP * TILE, np.float32), np.empty(1, np.int32)
     block = max(_BLOCK_BYTES // (8 * words * TILE), 1)
     for start in range(0, tiles, block):
         first = 0
@@ -116,16 +116,17 @@ def scan_grid(
                     pair = trailing_zeros(mask)
                     mask &= mask - 1
                     q, row = first + pair // TILE, tile * TILE + pair % TILE
-                    if len(allowed) and not allowed[row]:
-                        continue
                     error, far, other = errors[q] + grid.errors[row], outside[q], grid.outside[row]
                     upper = (found[pair] + error + far + other) * (1 + _ROUNDING)
                     lower = found[pair] - error + abs(far - other) - _ROUNDING * upper
                     if not upper < OPEN:  # too far out for float32
                         lower, upper = 0.0, OPEN
-                    offer(lists, q, np.int32(row), np.float32(lower), np.float32(upper))
+                    offered_row[0], lists.offered[0], lists.offered[OFFERED] = row, lower, upper
+                    offer(
+                        lists, q, offered_row, np.int64(lists.offered[0] <= lists.radii[q]), allowed
+                    )
                     limits[q] = (lists.radii[q] + errors[q]) * (1 + _ROUNDING)
             first += _GROUP if full else 1
-    floors = np.empty(count)
-    close_lists(lists, floors)
-    return lists.rows, lists.lowers, floors
+    for q in range(count):
+        close_list(lists, q)
+    return lists.rows, lists.lowers, lists.floors

@@ -10,12 +10,14 @@ from numba.extending import overload
 from knnd.values import Array
 from knnd_server.search.kernels import heaps
 from knnd_server.search.kernels.distances import COSINE, EARTH_RADIUS, HAVERSINE, Rule, distance
-from knnd_server.search.kernels.jit import INLINED, inlined, kernel
+from knnd_server.search.kernels.jit import INLINED, inlined, inner, kernel
 from knnd_server.search.kernels.sparse import sparse_distance
+from knnd_server.search.kernels.vectors import prefetch
 
 # Covers the rounding of a true distance itself, so that a tie is never taken for a clear gap.
 _MARGIN = 1 + 1e-9
-_LISTED = 256
+_IN_ORDER = 256
+_SHORT = 48  # columns; a longer row is fetched while the one before it is measured
 
 
 @inlined
@@ -34,6 +36,23 @@ def load(rule: Rule, queries: Any, lengths: Array, q: int, out: Array) -> None:
 
 def measure(rule: Rule, asked: Any, stored: Any, row: int, ahead: int, limit: float) -> float:  # type: ignore[empty-body]
     """From `(queries, lengths, q, loaded query)` to a row of `(points, lengths)`. Compiled only."""
+
+
+def fetch(points: Any, row: int) -> None:
+    """Asks the cache for a dense row. Compiled only."""
+
+
+@overload(fetch, jit_options=INLINED, strict=False)  # type: ignore[untyped-decorator]
+def _fetch(points: Any, row: Any) -> Any:
+    line = 512 // points.dtype.bitwidth if isinstance(points, types.Array) else 0
+
+    def dense(points: Array, row: int) -> None:
+        first = np.int64(row) * points.shape[1]
+        for column in range(0, points.shape[1] - 1, line):
+            prefetch(points, first + column)
+        prefetch(points, first + points.shape[1] - 1)
+
+    return dense if line else lambda points, row: None
 
 
 @overload(load, jit_options=INLINED, strict=False)  # type: ignore[untyped-decorator]
@@ -63,59 +82,91 @@ def _measure(rule: Any, asked: Any, stored: Any, row: Any, ahead: Any, limit: An
     return dense if isinstance(stored[0], types.Array) else sparse
 
 
+@inlined
+def _nearest_of(
+    rule: Rule,
+    asked: Any,
+    stored: Any,
+    listed: tuple[Array, Array, float, int],
+    allowed: Array,
+    out: tuple[Array, Array],
+) -> float:
+    """Fills `out` from one query's candidates, and returns how far the k-th reaches.
+
+    They come with their bounds if any, the bounds' unit, and the row that is measured after them.
+    """
+    (candidates, bounds, unit, afterwards), (keys, items), k = listed, out, len(out[0])
+    in_order = k <= (_IN_ORDER if len(bounds) else _IN_ORDER // 8)  # or else a heap
+    size, limit, reach = 0, np.inf, np.inf
+    for at in range(len(candidates)):
+        row = candidates[at]
+        if row < 0 or (len(bounds) and bounds[at] * unit > reach):
+            break
+        if len(allowed) and not allowed[row]:
+            continue
+        ahead = candidates[at + 1] if at + 1 < len(candidates) else -1
+        ahead = np.uint32(afterwards if ahead < 0 else ahead)
+        found = measure(rule, asked, stored, np.uint32(row), ahead, limit)
+        if found <= limit:
+            if in_order:
+                size = heaps.keep_sorted(keys, items, size, found, np.int64(row))
+            else:
+                size = heaps.keep_first(keys, items, size, found, np.int64(row))
+            if size == k:
+                limit = keys[k - 1 if in_order else 0]
+                reach = _reach(rule.code, limit)
+    if not in_order:
+        heaps.sort(keys, items, size)
+    return reach
+
+
+@inner
+def _refine_each(
+    rule: Rule,
+    stored: Any,
+    asked: Any,
+    proposed: Any,
+    allowed: Array,
+    out: tuple[Array, Array, Array, Array],
+) -> int:
+    (candidates, bounds, floors, unit, order), (rows, distances, unsettled, query) = proposed, out
+    (count, k), pending, shared = rows.shape, 0, len(candidates) == 1
+    for turn in range(count):
+        q, following = turn, min(turn + 1, count - 1)
+        if len(order):
+            q, following = order[q], order[following]
+        own, next_list = 0 if shared else q, candidates[0 if shared else following]
+        fetch(asked[0], following)
+        for at in range(min(k, len(next_list)) if len(query) <= _SHORT else 0):
+            fetch(stored[0], next_list[at])
+        load(rule, asked[0], asked[1], q, query)
+        listed = candidates[own], bounds[min(q, len(bounds) - 1)], unit, max(next_list[0], 0)
+        loaded = asked[0], asked[1], q, query
+        reach = _nearest_of(rule, loaded, stored, listed, allowed, (distances[q], rows[q]))
+        if not floors[own] * unit > reach:
+            unsettled[pending] = q
+            pending += 1
+    return pending
+
+
 @kernel
 def refine(
     metric: tuple[int, float, Array],
     stored: tuple[Any, Array],
     asked: tuple[Any, Array],
-    shape: tuple[int, int, int],
+    columns: int,
     proposed: tuple[Array, Array, Array, float, Array],
     allowed: Array,
-) -> tuple[Array, Array, Array]:
-    """The k nearest candidates of each query: rows, true distances, and the unsettled queries.
+    rows: Array,
+    distances: Array,
+) -> Array:
+    """Writes each query's k nearest candidates and true distances. Returns the unsettled queries.
 
-    `stored` and `asked` are values with their lengths, `shape` is (queries, dense columns, k), and
+    `stored` and `asked` are values with their lengths, `columns` counts the dense ones, and
     `proposed` is the fields of `Candidates`, where a single list serves every query. An empty
     `allowed` allows all. A query is unsettled while it has fewer than k neighbours, or while a
     point that was left out could be among them.
     """
-    rule, (count, columns, k), (candidates, bounds, floors, unit, order) = (
-        Rule(*metric),
-        shape,
-        proposed,
-    )
-    rows, distances = np.empty((count, k), np.int64), np.empty((count, k))
-    unsettled, pending = np.empty(count, np.int64), 0
-    query, last = np.empty(columns), candidates.shape[1] - 1
-    listed = k <= (_LISTED if len(bounds) else _LISTED // 8)  # or else a heap
-    for turn in range(count):
-        q = order[turn] if len(order) else turn
-        load(rule, asked[0], asked[1], q, query)
-        own, keys, items = min(q, len(candidates) - 1), distances[q], rows[q]
-        size, limit, reach = 0, np.inf, np.inf
-        for at in range(last + 1):
-            row = candidates[own, at]
-            if row < 0 or (len(bounds) and bounds[q, at] * unit > reach):
-                break
-            if len(allowed) and not allowed[row]:
-                continue
-            ahead = candidates[own, min(at + 1, last)]
-            if ahead < 0:
-                ahead = max(
-                    candidates[order[min(turn + 1, count - 1)] if len(order) else own, 0], 0
-                )
-            found = measure(rule, (asked[0], asked[1], q, query), stored, row, ahead, limit)
-            if found <= limit:
-                if listed:
-                    size = heaps.keep_sorted(keys, items, size, found, np.int64(row))
-                else:
-                    size = heaps.keep_first(keys, items, size, found, np.int64(row))
-                if size == k:
-                    limit = keys[k - 1 if listed else 0]
-                    reach = _reach(rule.code, limit)
-        if not listed:
-            heaps.sort(keys, items, size)
-        if size < k or not floors[own] * unit > reach:
-            unsettled[pending] = q
-            pending += 1
-    return rows, distances, unsettled[:pending]
+    unsettled = np.empty(len(rows), np.int64)
+    out = rows, distances, unsettled, np.empty(columns)
+    return unsettled[: _refine_each(Rule(*metric), stored, asked, proposed, allowed, out)]

@@ -1,59 +1,52 @@
 """What a screen remembers for each query: the points that it could not rule out.
 
-Most of a short search is spent here, on comparisons that no CPU can predict. So short sorted lists
-are kept with vector minima and maxima instead of branches, and only long ones in heaps. They hold
-the bits of float32 values that are not negative, which sort as the values do.
+Most of a short search is spent here, on comparisons that no CPU can predict, so bounds are compared
+many at a time, and seldom branched on. Lists hold the bits of float32 values that are not negative,
+which sort as the values do.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
+from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
 from knnd.values import Array
-from knnd_server.search.kernels import heaps
 from knnd_server.search.kernels.jit import inlined, inner, kernel
-from knnd_server.search.kernels.vectors import I32, Emitter, emitted, vector
+from knnd_server.search.kernels.vectors import F32, I32, I64, Emitter, emitted, vector
 
 OPEN = 1e18
 """The radius before k points are known: past every distance, yet float32 can square it."""
+OFFERED = 32
+"""The most points in one offer."""
 _OPEN_BITS = int(np.float32(OPEN).view(np.int32))
+_LAST = 2**31 - 1
 _RUN = 16
-_FEW, _SHORT = 32, 512
+_INTS = vector(I32, _RUN)
+_FEW = 32
 
 
 class Shortlists(NamedTuple):
     k: int
+    width: int
     rows: Array
     lowers: Array
-    """Candidates and their lower bounds, in no order until the lists are closed. [query, width]."""
-    sizes: Array
+    """Candidates and their lower bounds, in no order until the lists are closed. [query, place]."""
     uppers: Array
-    """The k lowest upper bounds, as bits: sorted, or if k is large, a heap."""
+    """Up to a k of 16, the lowest upper bounds, in order down the columns of a 4 x 4 square, which
+    makes for few shuffles. Past that, each candidate's.
+    """
+    sizes: Array
+    due: Array
+    """The size at which a list is next thinned."""
     radii: Array
     """A point whose lower bound is past this is of no use to the query."""
+    floors: Array
+    """Once a list is closed, no point that it leaves out is nearer than this."""
+    offered: Array
+    """Where a screen puts the lower bounds of an offer, and OFFERED places on, the upper ones."""
     spare: Array
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def insert(_: Any, ascending: Any, length: Any, key: Any) -> Any:
-    """Inserts an int32 in a sorted list, dropping its last. The list is taken in whole runs."""
-
-    def body(emit: Emitter, ascending: Any, length: Any, key: Any) -> None:
-        lanes = vector(I32, _RUN)
-        keys = emit.splat(emit.ir.trunc(key, I32), _RUN)
-        runs = emit.ir.sdiv(emit.ir.add(length, emit.index(_RUN - 1)), emit.index(_RUN))
-        with emit.repeat(runs, [lanes([-(2**31)] * _RUN)]) as (run, before):
-            old = emit.load(ascending, emit.times(run, _RUN), kind=lanes)
-            shifted = emit.ir.shuffle_vector(
-                before[0], old, lanes(list(range(_RUN - 1, 2 * _RUN - 1)))
-            )
-            new = emit.math("smin", old, emit.math("smax", shifted, keys))
-            emit.store(new, ascending, emit.times(run, _RUN))
-            before[0] = old
-
-    return emitted(types.none(ascending, types.int64, types.int32), body)
 
 
 @inlined
@@ -66,40 +59,138 @@ def from_bits(bits: Any) -> Any:
     return np.int32(bits).view(np.float32)
 
 
+def _appending(in_order: bool) -> Any:
+    """An intrinsic that appends the offered points that a mask picks, and returns the new size."""
+
+    def body(emit: Emitter, own: Any, size: Any, rows: Any, offered: Any, mask: Any) -> Any:
+        op, (own_rows, lowers, uppers) = emit.ir, own
+        four = vector(I32, 4)
+        start = [emit.load(uppers, at, kind=four) for at in range(0, _RUN * in_order, 4)]
+        with emit.each_bit(mask, [size, *start]) as (lane, state):
+            at, *old = state
+            emit.store(emit.load(rows, lane), own_rows, at)
+            emit.store(emit.load(offered, lane), lowers, at)
+            upper = emit.load(offered, OFFERED, lane, kind=I32)
+            if in_order:  # each place takes the new bound, or its neighbour's, or keeps its own
+                before = op.shuffle_vector(four(None), old[3], four([0, 4, 5, 6])), *old[:3]
+                moved = (emit.math("smax", each, emit.splat(upper, 4)) for each in before)
+                state[1:] = (emit.math("smin", *pair) for pair in zip(old, moved, strict=True))
+            else:
+                emit.store(upper, uppers, at)
+            state[0] = op.add(at, I64(1))
+        for at, new in enumerate(state[1:]):
+            emit.store(new, uppers, 4 * at)
+        return state[0]
+
+    def typed(_: Any, own: Any, size: Any, rows: Any, offered: Any, mask: Any) -> Any:
+        return emitted(types.int64(own, size, rows, offered, mask), body)
+
+    return intrinsic(typed)
+
+
+_append_in_order, _append = _appending(in_order=True), _appending(in_order=False)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _count_below(_: Any, keys: Any, count: Any, key: Any) -> Any:
+    """Reads whole runs, so the keys must be padded with _LAST."""
+
+    def body(emit: Emitter, keys: Any, count: Any, key: Any) -> Any:
+        op, limit = emit.ir, emit.splat(emit.ir.trunc(key, I32), _RUN)
+        runs = op.lshr(op.add(count, I64(_RUN - 1)), I64(4))
+        with emit.repeat(runs, [_INTS(None)]) as (run, totals):
+            below = op.icmp_signed("<", emit.load(keys, emit.times(run, _RUN), kind=_INTS), limit)
+            totals[0] = op.add(totals[0], op.zext(below, _INTS))
+        return op.zext(emit.reduce("add", totals[0]), I64)
+
+    return emitted(types.int64(keys, types.int64, types.int64), body)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _within(_: Any, lowers: Any, first: Any, radius: Any) -> Any:
+    """A bit for each of a run of bounds that is within the radius."""
+
+    def body(emit: Emitter, lowers: Any, first: Any, radius: Any) -> Any:
+        run = emit.load(lowers, first, kind=vector(F32, _RUN))
+        return emit.bits(emit.ir.fcmp_ordered("<=", run, emit.splat(radius, _RUN)))
+
+    return emitted(types.int64(lowers, first, radius), body)
+
+
+@inlined
+def _pad(keys: Array, size: int) -> None:
+    padding = keys[size:]
+    for at in range(_RUN):
+        padding[at] = _LAST
+
+
 @kernel
 def open_lists(count: int, k: int, width: int) -> Shortlists:
+    room = width + OFFERED + _RUN
     return Shortlists(
         k,
-        np.empty((count, width), np.int32),
-        np.empty((count, width), np.float32),
+        width,
+        np.empty((count, room), np.int32),
+        np.empty((count, room), np.float32),
+        np.full((count, _RUN), _OPEN_BITS, np.int32)
+        if k <= _RUN
+        else np.empty((count, room), np.int32),
         np.zeros(count, np.int64),
-        np.full((count, (k + _RUN - 1) // _RUN * _RUN), _OPEN_BITS, np.int32),
+        np.full(count, width if k <= _RUN else min(k, width)),
         np.full(count, OPEN, np.float32),
-        np.empty((3, 2 * max(k, width, _FEW) + 1), np.int32),
+        np.empty(count),
+        np.empty(2 * OFFERED, np.float32),
+        np.empty((3, 2 * room + 1), np.int32),
     )
 
 
 @inlined
+def _kth_upper(uppers: Array, size: int, k: int) -> Any:
+    """Or a slightly later one, which takes fewer steps of bisection."""
+    least = most = uppers[0]
+    for at in range(size):
+        least, most = min(least, uppers[at]), max(most, uppers[at])
+    _pad(uppers, size)
+    low, high, within = np.int64(least), np.int64(most), size
+    while low < high and within > k + k // 32:
+        middle = (low + high) >> 1
+        count = _count_below(uppers, size, middle + 1)
+        if count >= k:
+            high, within = middle, count
+        else:
+            low = middle + 1
+    return from_bits(high)
+
+
+@inlined
 def _drop_far(lists: Shortlists, q: int) -> int:
-    rows, lowers, size = lists.rows[q], lists.lowers[q], 0
-    for at in range(lists.sizes[q]):
-        rows[size], lowers[size] = rows[at], lowers[at]
-        size += lowers[at] <= lists.radii[q]
-    return size
+    rows, lowers, uppers, listed = lists.rows[q], lists.lowers[q], lists.uppers[q], lists.sizes[q]
+    if _RUN < lists.k <= listed:
+        lists.radii[q] = min(lists.radii[q], _kth_upper(uppers, listed, lists.k))
+    size = np.uint64(0)  # numba would test a signed index for being negative
+    for first in range(0, listed, _RUN):
+        mask = _within(lowers, first, lists.radii[q]) & ((1 << min(listed - first, _RUN)) - 1)
+        while mask:
+            at = np.uint64(first + trailing_zeros(mask))
+            mask &= mask - 1
+            rows[size], lowers[size] = rows[at], lowers[at]
+            if lists.k > _RUN:
+                uppers[size] = uppers[at]
+            size += np.uint64(1)
+    return np.int64(size)  # type: ignore[return-value]
 
 
-@inner
+@inlined
 def _sort(lists: Shortlists, q: int, size: int) -> None:
     """Sorts by lower bound. To do so without branches, it lowers each bound a little further."""
     rows, lowers, keys, saved = lists.rows[q], lists.lowers[q], lists.spare[0], lists.spare[1]
-    if size <= _FEW:  # a bound's last bits make way for its position
-        for at in range((size + _RUN - 1) // _RUN * _RUN):
-            keys[at] = 2**31 - 1
+    if size <= _FEW:  # a bound's last bits make way for its position, so that no two are equal
+        _pad(keys, size)
         for at in range(size):
-            saved[at] = rows[at]
-            insert(keys, at + 1, np.int32(to_bits(lowers[at]) & -_FEW | at))
+            keys[at], saved[at] = to_bits(lowers[at]) & -_FEW | at, rows[at]
         for at in range(size):
-            rows[at], lowers[at] = saved[keys[at] & (_FEW - 1)], from_bits(keys[at] & -_FEW)
+            place = _count_below(keys, size, keys[at])
+            rows[place], lowers[place] = saved[at], from_bits(keys[at] & -_FEW)
         return
     # A counting sort, in which each bound becomes the least of its bucket.
     least, most, buckets, starts = np.float32(OPEN), np.float32(0), 2 * size, lists.spare[2]
@@ -110,45 +201,53 @@ def _sort(lists: Shortlists, q: int, size: int) -> None:
         starts[bucket] = 0
     for at in range(size):
         keys[at], saved[at] = np.int32((np.float64(lowers[at]) - least) / step), rows[at]
-        starts[keys[at] + 1] += 1
-    for bucket in range(buckets):
-        starts[bucket + 1] += starts[bucket]
+        starts[np.uint32(keys[at] + 1)] += 1
+    total = np.int32(0)
+    for bucket in range(buckets + 1):
+        starts[bucket] = total = np.int32(total + starts[bucket])
     for at in range(size):
-        place = starts[keys[at]]
+        bucket = np.uint32(keys[at])
+        place = np.uint32(starts[bucket])
         rows[place], lowers[place] = saved[at], least + keys[at] * step
-        starts[keys[at]] += 1
+        starts[bucket] += 1
 
 
 @inner
-def _make_room(lists: Shortlists, q: int) -> None:
-    size, most = _drop_far(lists, q), lists.rows.shape[1] * 3 // 4
-    if size > most:  # give up the farthest; the radius becomes the floor that says so
+def _thin(lists: Shortlists, q: int, most: int, closing: bool) -> int:
+    size = _drop_far(lists, q)
+    if closing or size > most:
         _sort(lists, q, size)
-        lists.radii[q] = min(lists.radii[q], lists.lowers[q, most])
-    lists.sizes[q] = min(size, most)
+    if size > most:  # give up the farthest; the radius becomes the floor that says so
+        lists.radii[q], size = min(lists.radii[q], lists.lowers[q, most]), most
+    lists.sizes[q] = size
+    if lists.k > _RUN:
+        lists.due[q] = min(size + max(size, lists.k) // 2, lists.width)
+    return size
 
 
 @inlined
-def offer(lists: Shortlists, q: int, row: Any, lower: Any, upper: Any) -> None:
-    """Notes a point whose true distance lies between two float32 bounds."""
-    k, size, uppers = lists.k, lists.sizes[q], lists.uppers[q]
-    lists.rows[q, size], lists.lowers[q, size] = row, lower
-    lists.sizes[q] = size = size + (lower <= lists.radii[q])
-    if k <= _SHORT:
-        if k <= _FEW or upper < lists.radii[q]:
-            insert(uppers, k, to_bits(upper))
-    elif to_bits(upper) < uppers[0]:
-        heaps.replace_last(uppers, lists.spare[0], k, to_bits(upper), np.int32(0))
-    lists.radii[q] = min(lists.radii[q], from_bits(uppers[k - 1 if k <= _SHORT else 0]))
-    if size == lists.rows.shape[1]:
-        _make_room(lists, q)
+def offer(lists: Shortlists, q: int, rows: Array, mask: int, allowed: Array) -> None:
+    """Notes the rows that a bit mask picks. Their distances lie between `lists.offered` bounds."""
+    if len(allowed):
+        rest = mask
+        while rest:
+            lane = trailing_zeros(rest)
+            rest &= rest - 1
+            mask ^= np.int64(not allowed[rows[lane]]) << lane
+    own = lists.rows[q], lists.lowers[q], lists.uppers[q]
+    if lists.k <= _RUN:
+        size = _append_in_order(own, lists.sizes[q], rows, lists.offered, mask)
+        kth = ((lists.k - 1) & 3) * 4 + ((lists.k - 1) >> 2 & 3)
+        lists.radii[q] = min(lists.radii[q], from_bits(lists.uppers[q, kth]))
+    else:
+        size = _append(own, lists.sizes[q], rows, lists.offered, mask)
+    lists.sizes[q] = size
+    if size >= lists.due[q]:
+        _thin(lists, q, lists.width * 3 // 4, np.bool_(False))
 
 
-@inner
-def close_lists(lists: Shortlists, floors: Array) -> None:
-    """Leaves each list sorted by lower bound and ended by -1, and states its floor."""
-    for q in range(len(floors)):
-        size = _drop_far(lists, q)
-        _sort(lists, q, size)
-        lists.rows[q, size] = -1
-        floors[q] = lists.radii[q] if lists.radii[q] < np.float32(OPEN) else 0.0
+@inlined
+def close_list(lists: Shortlists, q: int) -> None:
+    """Leaves a list sorted by lower bound and ended by -1, and states its floor."""
+    lists.rows[q, _thin(lists, q, lists.width, np.bool_(True))] = -1
+    lists.floors[q] = lists.radii[q] if lists.radii[q] < np.float32(OPEN) else 0.0

@@ -1,6 +1,6 @@
 """A small vocabulary for writing LLVM vector code that numba kernels can call."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -98,6 +98,22 @@ class Emitter:
         """An elementwise LLVM function, such as fabs or fmuladd."""
         return self.call(f"llvm.{name}.{_suffix(values[0].type)}", values[0].type, *values)
 
+    def reduce(self, name: str, value: Any) -> Any:
+        """One integer from all of a vector's, by add or smin, say."""
+        return self.call(
+            f"llvm.vector.reduce.{name}.{_suffix(value.type)}", value.type.element, value
+        )
+
+    def larger(self, a: Any, b: Any) -> Any:
+        return self.ir.select(self.ir.fcmp_ordered(">", a, b), a, b)
+
+    def smaller(self, a: Any, b: Any) -> Any:
+        return self.ir.select(self.ir.fcmp_ordered("<", a, b), a, b)
+
+    def together(self, values: Iterable[Any]) -> Any:
+        """As a tuple, for an intrinsic to return."""
+        return cgutils.pack_array(self.ir, list(values))
+
     def bits(self, flags: Any) -> Any:
         """A vector of booleans as the low bits of a 64-bit integer."""
         return self.ir.zext(self.ir.bitcast(flags, ir.IntType(flags.type.count)), I64)
@@ -108,13 +124,33 @@ class Emitter:
 
         Assign to the list's items in the body. After the loop it holds their final values.
         """
-        cells = [cgutils.alloca_once_value(self.ir, value) for value in start]
-        with cgutils.for_range(self.ir, self.index(count)) as loop:
-            carried = [self.ir.load(cell) for cell in cells]
-            yield loop.index, carried
-            for cell, value in zip(cells, carried, strict=True):
-                self.ir.store(value, cell)
-        carried[:] = [self.ir.load(cell) for cell in cells]
+        op, count = self.ir, self.index(count)
+        cells = [cgutils.alloca_once_value(op, value) for value in (I64(0), *start)]
+        turn, done = op.append_basic_block("turn"), op.append_basic_block("done")
+        op.cbranch(op.icmp_signed(">", count, I64(0)), turn, done)
+        op.position_at_end(turn)
+        counter, *carried = map(op.load, cells)
+        yield counter, carried
+        counter = op.add(counter, I64(1))
+        for cell, value in zip(cells, (counter, *carried), strict=True):
+            op.store(value, cell)
+        again = op.cbranch(op.icmp_signed("<", counter, count), turn, done)
+        # These loops are short. Unrolled, each would end twice, and mispredict both ends.
+        hints = ir.MDValue(op.module, [], name=str(len(op.module.metadata)))
+        hints.operands = hints, op.module.add_metadata(["llvm.loop.unroll.disable"])
+        again.set_metadata("llvm.loop", hints)
+        op.position_at_end(done)
+        carried[:] = map(op.load, cells[1:])
+
+    @contextmanager
+    def each_bit(self, mask: Any, start: Sequence[Any]) -> Iterator[tuple[Any, list[Any]]]:
+        """As `repeat`, for the number of each bit that is set in a 64-bit mask."""
+        op, carried = self.ir, list[Any]()
+        with self.repeat(op.ctpop(mask), [mask, *start]) as (_, state):
+            rest, *carried[:] = state
+            yield op.cttz(rest, ir.IntType(1)(1)), carried
+            state[:] = op.and_(rest, op.sub(rest, I64(1))), *carried
+        carried[:] = state[1:]
 
 
 def emitted(signature: Any, body: Callable[..., Any]) -> tuple[Any, Callable[..., Any]]:
