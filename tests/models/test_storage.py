@@ -45,7 +45,7 @@ def stored(tmp_path):
 
 
 def test_a_restart_changes_nothing_and_reuses_the_index(tmp_path, stored, monkeypatch):
-    monkeypatch.setattr(scan, "_build", None)
+    monkeypatch.setattr(scan, "tile_points", None)
     with knnd.embedded(tmp_path) as client:
         assert [(info.name, info.count, info.k) for info in client.models()] == [
             ("m", 1200, 7),

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import contract
-from knnd_server.search.indexes import grid, rounding, scan
+from knnd_server.search.indexes import grid, rounding, scan, tiling
 from knnd_server.search.indexes.base import Recipe
 from knnd_server.search.indexes.faiss_flat import FlatIndex
 from knnd_server.search.kernels import codes
+from knnd_server.search.kernels.tiles import Term
 
 
 def near_copies(offset, dimensions=96):
@@ -22,11 +23,17 @@ def check(build, points, queries, metric="euclidean"):
     contract.check_points(build, metric, points, queries, 3)
 
 
-def scan_without(*terms):
+def scan_without(term=None):
     def build(points):
         index = scan.ScanIndex(points, Recipe("scan"), None)
-        for term in terms:
-            index.tiles.terms[term] = 0
+        if term == "tails":
+            index.tiles.staged[:, :, codes.TAIL] = 0
+        elif term == "a shell's reach":
+            index.tiles.shells[:, Term.REACH] = 0
+        elif term == "a shell's errors":
+            index.tiles.shells[:, [Term.ERROR, Term.LENGTH]] = 0
+        elif term:
+            index.tiles.terms[:, Term[term]] = 0
         return index
 
     return build
@@ -48,8 +55,7 @@ def test_the_whole_bound_holds():
 
 @pytest.mark.parametrize(
     ("term", "shape"),
-    [(codes.ERROR, (0, 2)), (codes.LENGTH, (30, 4)), (slice(codes.STAGES + 1, None, 2), (0, 96))],
-    ids=["the point's coding error", "the query's coding error", "the tails"],
+    [("ERROR", (0, 2)), ("LENGTH", (30, 4)), ("tails", (0, 96)), ("a shell's reach", (0, 2)), ("a shell's errors", (30, 4))],
 )
 def test_each_term_is_needed(term, shape):
     with pytest.raises(AssertionError):
@@ -57,7 +63,7 @@ def test_each_term_is_needed(term, shape):
 
 
 def test_the_rounding_allowance_is_needed(monkeypatch):
-    monkeypatch.setattr(scan, "_slack", lambda *_, **__: 0.0)
+    monkeypatch.setattr(tiling, "_slack", lambda *_, **__: 0.0)
     with pytest.raises(AssertionError):
         check(scan_without(), *on_the_code_grid())
 

@@ -19,17 +19,17 @@ OTHERS = NAMES[NAMES.index(FORM.name) + 1 :] + ["avx512-layout"] * (FORM is not 
 
 COMPILE_ONLY = """
 import numba, numpy as np
-from knnd_server.search.kernels import codes, forms, grid, screen
+from knnd_server.search.kernels import forms, grid, screen
 
 assert forms.FORM.name == "avx512-vnni"
 
 @numba.njit
-def both(b, f, i, w, m):
+def both(b, f, i, w):
     n = len(b)
-    at = screen._open_full((b, n, f, n, n), (b, n, f, n, i, n), (i, n, i, m, f), 0, 0)
-    return at + grid._full_group((w, f), n, w, f, f)
+    screen._multiply_stage((b, n, n), (f, n, n, i, n), f)
+    return grid._full_group((w, f), n, w, f, f)
 
-arrays = (np.zeros(1, t) for t in (np.uint8, np.float32, np.int32, np.uint64, np.int64))
+arrays = (np.zeros(1, t) for t in (np.uint8, np.float32, np.int32, np.uint64))
 both.compile(tuple(map(numba.typeof, arrays)))
 print(both.inspect_asm(both.signatures[0]))
 """
