@@ -55,7 +55,13 @@ def test_the_whole_bound_holds():
 
 @pytest.mark.parametrize(
     ("term", "shape"),
-    [("ERROR", (0, 2)), ("LENGTH", (30, 4)), ("tails", (0, 96)), ("a shell's reach", (0, 2)), ("a shell's errors", (30, 4))],
+    [
+        ("ERROR", (0, 2)),
+        ("LENGTH", (30, 4)),
+        ("tails", (0, 96)),
+        ("a shell's reach", (0, 2)),
+        ("a shell's errors", (30, 4)),
+    ],
 )
 def test_each_term_is_needed(term, shape):
     with pytest.raises(AssertionError):

@@ -8,11 +8,12 @@ import numpy as np
 from knnd.values import Array
 from knnd_server.search.kernels.codes import STEP
 
-_STAGE = 128  # the widest; 16-bit sums would force coarser codes on wider ones
+# 16-bit sums force coarser codes on wider stages. That costs most where no stage can be skipped.
+_STAGE, _EVEN_STAGE = 160, 128
 _GRAIN = 16  # stages are multiples of this
 _MOST_DIMENSIONS = 2048  # past this, finding principal directions takes too long
-_KEPT = 0.99  # of the variance
-_STAGE_COST = 40  # besides its products, in columns
+_KEPT = 0.993  # of the variance
+_STAGE_COST = 64  # besides its products, in columns
 _ASKED, _TRIED = 48, 1024
 
 
@@ -34,7 +35,7 @@ def stages_for(shares: Array, share: float) -> int:
 def even_edges(dimensions: int) -> Array:
     """Stages for columns that are all alike."""
     padded = -(-dimensions // STEP) * STEP
-    return np.array([*range(0, padded, _STAGE), padded])
+    return np.array([*range(0, padded, _EVEN_STAGE), padded])
 
 
 def _survival(sample: Array, directions: Array, count: int) -> Array:

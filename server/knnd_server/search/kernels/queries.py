@@ -8,6 +8,7 @@ from numba.extending import intrinsic
 
 from knnd.values import Array
 from knnd_server.search.kernels import codes, screen
+from knnd_server.search.kernels.coded_products import multiply_roughly
 from knnd_server.search.kernels.jit import inner, kernel
 from knnd_server.search.kernels.placing import FAR, place
 from knnd_server.search.kernels.products import BLOCK, multiply
@@ -98,14 +99,14 @@ def _prepare_block(
         for at in range(size):
             codes.quantise(placed[at], tiles.plain_edges, 0.0, codes.QUERY, plain[at])
         coded = tiles.basis_codes, tiles.basis_staged
-        screen.multiply_roughly(plain[:size], tiles.plain_edges, coded, scratch, heads)
+        multiply_roughly(plain[:size], tiles.plain_edges, coded, scratch, heads)
     elif len(tiles.basis):
         multiply(placed[:size], tiles.basis, heads)
     for at in range(size):
         _encode(tiles, effort, heads[at], squares[at], records[at])
     if rough:
         coded = tiles.centre_codes, tiles.centre_staged
-        screen.multiply_roughly(records, tiles.edges, coded, scratch, to_cells)
+        multiply_roughly(records, tiles.edges, coded, scratch, to_cells)
     else:
         multiply(heads[:size], tiles.centres, to_cells)
     for at in range(size):
@@ -117,7 +118,8 @@ def prepare(
     tiles: Tiles, effort: Effort, asked: tuple[Array, Array], frame: tuple[Array, float]
 ) -> Queries:
     (rows, lengths), count, room = asked, len(asked[0]), min(len(asked[0]), BLOCK)
-    records = np.empty((count, codes.stage_start(tiles.edges, effort.stages)), np.float32)
+    words = (codes.stage_start(tiles.edges, effort.stages) + 7) // 8 * 8  # so that the sums align
+    records = np.empty((count, words + TILE), np.float32)
     to_cells = np.empty((count, len(tiles.centres) * TILE), np.float32)
     nearest = np.empty((count, NEAR), np.int32)
     placed = np.zeros((room, max(tiles.plain_edges[-1], tiles.edges[-1])), np.float32)

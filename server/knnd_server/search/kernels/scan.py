@@ -62,13 +62,10 @@ def _visit(
     queries: Queries,
     allowed: Array,
     lists: Shortlists,
-    scratch: tuple[Array, Array, Array, Array],
+    scratch: tuple[Array, Array, Array],
 ) -> None:
-    records, believed, (entering, live, partials, sums) = (
-        queries.records,
-        np.float32(effort.errors),
-        scratch,
-    )
+    (entering, live, sums), records = scratch, queries.records
+    believed = np.float32(effort.errors)
     stages, depth = effort.stages, 1
     last_tail = codes.stage_start(tiles.edges, stages - 1) + codes.TAIL
     for first in range(0, len(visitors), _VISITORS):
@@ -78,11 +75,8 @@ def _visit(
             queries.to_cells[q, cell] = np.inf
         for shell in range(tiles.first_shells[cell], tiles.first_shells[cell + 1]):
             most, count = tiles.shells[shell], np.uint64(0)
-            reach, error, length = (
-                most[Term.REACH],
-                most[Term.ERROR] * believed,
-                most[Term.LENGTH],
-            )
+            reach, length = most[Term.REACH], most[Term.LENGTH]
+            error = most[Term.ERROR] * believed
             for q in group:
                 record, radius = records[q], lists.radii[q]
                 _set_limit(record, radius, error, length)
@@ -94,15 +88,15 @@ def _visit(
                 if first == 0:
                     _fetch(tiles, tile + _AHEAD, depth)
                 lasting, depth = screen.screen_tile(
-                    tiles, tile, stages, records, entering, np.int64(count), (live, partials, sums)
+                    tiles, tile, stages, records, entering, np.int64(count), (live, sums)
                 )
                 points = tiles.terms[tile], tiles.staged[stages - 1, tile], believed
                 rows = tiles.rows[tile]
                 for at in range(lasting):
                     q = live[at]
                     record = records[q]
-                    query = record, record[last_tail], lists.radii[q]
-                    mask = screen.bound_distances(points, query, partials[at], lists.offered)
+                    query = record, len(record), record[last_tail], lists.radii[q]
+                    mask = screen.bound_distances(points, query, lists.offered)
                     offer(lists, q, rows, mask, allowed)
                     _set_limit(record, lists.radii[q], error, length)
 
@@ -147,8 +141,11 @@ def scan(
             tiles.spreads[cell] * effort.cells if effort.cells < 1 else tiles.radii[cell]
         )
     room = min(count, _VISITORS) + 1
-    listings, sums = np.empty((2, room), np.uint32), np.empty((2, room, TILE), np.float32)
-    scratch = listings[0], listings[1], sums[0], sums[1]
+    scratch = (
+        np.empty(room, np.uint32),
+        np.empty(room, np.uint32),
+        np.empty((room, TILE), np.float32),
+    )
     visitors, asking, masks = (
         np.empty(count, np.uint32),
         np.empty(count, np.uint32),
