@@ -5,6 +5,7 @@ import numpy as np
 import awkward
 import oracle
 from knnd_server.search.engine import EVERY_ROW, search
+from knnd_server.search.indexes.base import Recipe
 from knnd_server.search.indexes.boxes import BoxIndex
 from knnd_server.search.indexes.grid import GridIndex
 from knnd_server.search.indexes.scan import ScanIndex
@@ -17,11 +18,13 @@ def points_of(values, metric):
 
 
 def coded(points):
-    return (GridIndex if points.metric.name == "manhattan" else ScanIndex)(points, None, None)
+    return (GridIndex if points.metric.name == "manhattan" else ScanIndex)(
+        points, Recipe("scan"), None
+    )
 
 
 def boxed(points):
-    return BoxIndex(points, None, None)
+    return BoxIndex(points, Recipe("scan"), None)
 
 
 def check_bounds(index, queries, true, k, allowed):

@@ -78,7 +78,8 @@ def choose(settings: Settings, points: AnyPoints) -> Recipe:
         return Recipe("torch", device)
     if name == "auto" or (name == "torch" and not devices.has_torch()):
         name = "kdtree" if few and points.metric.name == "minkowski" else "scan"
-    return Recipe(name, size=sum(getattr(settings, option) for option in KINDS[name].expert[:1]))
+    size = sum(getattr(settings, option) for option in KINDS[name].expert[:1])
+    return Recipe(name, size=size, approximate=settings.recall < 1)
 
 
 def recipes(settings: Settings, points: AnyPoints) -> tuple[Recipe, Recipe | None]:

@@ -81,6 +81,8 @@ class Recipe:
     device: str = "cpu"
     size: int = 0
     """The expert setting that shapes an approximate index: bits, links or cells. 0 chooses it."""
+    approximate: bool = False
+    """Whether its model approximates unless told otherwise."""
 
 
 class Index(ABC):

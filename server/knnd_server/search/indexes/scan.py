@@ -1,6 +1,7 @@
 """The `scan` index: an 8-bit screen with a proven error bound."""
 
 import copy
+import math
 
 import numpy as np
 
@@ -41,7 +42,9 @@ class ScanIndex(Screen, Rough):
     def __init__(self, points: Points, recipe: Recipe, saved: State | None) -> None:
         if saved is None:
             self._frame = points.frame
-            self.tiles, self._basis_shares = tile_points(points)
+            # Small cells waste slots, but let approximate search skip more.
+            cells = round(math.sqrt(len(points)) * (1.7 if recipe.approximate else 0.9))
+            self.tiles, self._basis_shares = tile_points(points, cells)
         else:
             self._frame = Frame(np.array(saved["centre"]), saved["scale"].item())
             fields = (saved[name] for name in Tiles._fields)

@@ -18,7 +18,6 @@ _SAMPLE_VALUES = 1 << 24
 LOCATED = 0.8
 """Centres have the leading stages that hold this share of the variance."""
 _CODED = ("basis_codes", "basis_staged", "centre_codes", "centre_staged")
-_CELLS = 1.0  # times the root of the count of points
 _SHELL = 1.25  # how much farther out a shell may end than it begins
 
 
@@ -78,8 +77,11 @@ def _coded(shared: dict[str, Any], vectors: Array, edges: Array) -> tuple[Array,
     return tiles.codes, tiles.staged
 
 
-def tile_points(points: Points) -> tuple[Tiles, Array]:
-    """The tiles, and the share of the variance that lies before each edge of a stage."""
+def tile_points(points: Points, cell_count: int) -> tuple[Tiles, Array]:
+    """The tiles, and the share of the variance that lies before each edge of a stage.
+
+    There are fewer cells than asked for where they would be too small.
+    """
     frame, count = points.frame, len(points)
     most_sampled = max(_SAMPLE_VALUES // points.dimensions, 64)
     chosen = choose_basis(frame.place(points.sample(min(16384, most_sampled)))[0], count)
@@ -92,7 +94,7 @@ def tile_points(points: Points) -> tuple[Tiles, Array]:
 
     centre_edges = edges[: stages_for(chosen.shares, LOCATED) + 1]
     located = int(centre_edges[-1])
-    cell_count = max(min(round(_CELLS * math.sqrt(count)), count // (6 * TILE), most_sampled // 16), 1)
+    cell_count = max(min(cell_count, count // (6 * TILE), most_sampled // 16), 1)
     sample = points.sample(min(48 * cell_count, most_sampled), seed=1)
     parts = POOL.map_blocks(
         lambda b: heads_of(sample[b])[0][:, :located], len(sample), points.block
