@@ -104,6 +104,6 @@ def example(name, seed, largest=3000):
     queries[1::4] = points[random.integers(n, size=len(queries[1::4]))]
     queries[2::8] = points[random.integers(n, size=len(queries[2::8]))] * (1 + 1e-6)
     queries[3::8] *= 10.0 ** random.choice([1, 3, 8, 20])
-    k = int(random.choice([1, 2, 5, 10, 37]))
+    k = int(random.choice([1, 2, 5, 10, 16, 17, 37, 150]))
     share = random.choice([1, 1, 0.9, 0.5, 0.1, 0.003])
     return points, queries, k, None if share == 1 else random.random(n) < share

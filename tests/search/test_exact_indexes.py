@@ -36,6 +36,32 @@ def test_a_large_batch_on_many_points_keeps_its_order():
     )
 
 
+@pytest.mark.parametrize("share", [0.6, 0.1, 0.005])
+@pytest.mark.parametrize(("build", "dimensions"), [(contract.coded, 70), (contract.boxed, 3)])
+def test_a_filtered_batch_is_searched_in_an_index_of_its_own(build, dimensions, share):
+    random = np.random.default_rng(0)
+    both, allowed = awkward.decaying(random, 9500, dimensions), random.random(8000) < share
+    points, queries = points_of(both[:8000], "euclidean"), points_of(both[8000:], "euclidean")
+    index = build(points)
+    few = index.narrowed(allowed, int(allowed.sum()), len(queries))
+    proposed = few.candidates(queries, 5, 30, contract.EVERY_ROW).rows
+    assert allowed[proposed[:, :5]].all()
+    found = search(points, index, queries, 5, allowed)[::10]
+    true = oracle.distances(both[:8000], both[8000::10])
+    oracle.assert_neighbors(found.rows, found.distances, true, 5, allowed)
+
+
+def test_a_small_model_gets_an_index_for_a_large_batch_and_still_takes_writes(client):
+    both = awkward.lattice(np.random.default_rng(0), 2200, 6)
+    model = client.fit("m", both[:100])
+    for count in (100, 110):
+        found = model.neighbors(both[200:])
+        assert client._transport.catalog.get("m").version.parts[0].segment.searcher
+        true = oracle.distances(both[:count], both[200:])
+        oracle.assert_neighbors(found.ids, found.distances, true, 5)
+        model.upsert(both[100:110])
+
+
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "hamming"])
 def test_heavily_copied_points_are_searched_without_their_spare_copies(client, metric):
     both = awkward.lattice(np.random.default_rng(0), 6100, 3)

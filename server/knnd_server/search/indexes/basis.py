@@ -9,7 +9,7 @@ from knnd.values import Array
 from knnd_server.search.kernels.codes import STEP
 
 # 16-bit sums force coarser codes on wider stages. That costs most where no stage can be skipped.
-_STAGE, _EVEN_STAGE = 160, 128
+_STAGE, _EVEN_STAGE = 160, 96
 _GRAIN = 16  # stages are multiples of this
 _MOST_DIMENSIONS = 2048  # past this, finding principal directions takes too long
 _KEPT = 0.993  # of the variance
@@ -32,10 +32,10 @@ def stages_for(shares: Array, share: float) -> int:
     return min(int(np.searchsorted(shares, share)), len(shares) - 1)
 
 
-def even_edges(dimensions: int) -> Array:
+def even_edges(dimensions: int, widest: int = _STAGE) -> Array:
     """Stages for columns that are all alike."""
-    padded = -(-dimensions // STEP) * STEP
-    return np.array([*range(0, padded, _EVEN_STAGE), padded])
+    steps = -(-dimensions // STEP)
+    return np.linspace(0, steps, -(-steps * STEP // widest) + 1).round().astype(np.int64) * STEP
 
 
 def _survival(sample: Array, directions: Array, count: int) -> Array:
@@ -79,7 +79,7 @@ def _cheapest_edges(survival: Array) -> list[int]:
 def choose_basis(sample: Array, count: int) -> Basis:
     """For `count` points like the centred sample."""
     dimensions = sample.shape[1]
-    even = even_edges(dimensions)
+    even = even_edges(dimensions, _EVEN_STAGE)
     plain = Basis(np.empty((0, dimensions)), even, (even == even[-1]) * 1.0)
     # Turning a query costs about as much as screening 4 x dimensions points.
     if not 32 < dimensions <= min(_MOST_DIMENSIONS, count / 16):

@@ -71,8 +71,8 @@ class BoxIndex(Screen):
         return scan_boxes(self._tree, self._frame.operand, queries.operand, k, width, allowed)
 
     def candidates(self, queries: Points, k: int, width: int, allowed: Array) -> Candidates:
-        rows, bounds, floors, order, _ = self._scan(queries, k, width, allowed)
-        return Candidates(rows, floors, 1 / self._frame.scale, bounds, order)
+        rows, bounds, floors, _ = self._scan(queries, k, width, allowed)
+        return Candidates(rows, floors, 1 / self._frame.scale, bounds)
 
     def runs_opened(self, queries: Points) -> float:
         """On average, for ten neighbours."""

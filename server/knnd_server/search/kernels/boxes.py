@@ -26,7 +26,6 @@ from knnd_server.search.kernels.shortlists import (
 from knnd_server.search.kernels.vectors import F32, I32, Emitter, emitted, vector
 
 FAN = 16
-_CACHE_BYTES, _TOGETHER = 1 << 18, 64  # past that size, queries go in runs of this many close ones
 _TAKEN = 0x7F800000  # the bits of infinity
 _FLOATS, _INTS = vector(F32, FAN), vector(I32, FAN)
 
@@ -142,7 +141,6 @@ def _descend(
     tree: Tree,
     placed: Array,
     squares: Array,
-    order: Array,
     allowed: Array,
     lists: Shortlists,
     path: tuple[Array, Array],
@@ -156,9 +154,8 @@ def _descend(
         0,
         len(starts),
     )
-    for turn in range(len(order)):
-        q = np.uint32(order[turn])
-        query, level = placed[turn], 0 if squares[q] < FAR * FAR else -1
+    for q in range(len(placed)):
+        query, level = placed[q], 0 if squares[q] < FAR * FAR else -1
         # Narrowing to float32 moved the query, and the points near it, by this much at most.
         moved = np.float32(2.0**-22 * math.sqrt(squares[q] * len(query)) + 1e-18)
         _open(power, lows[0], highs[0], query, keys[0])
@@ -190,18 +187,14 @@ def scan_boxes(
     k: int,
     width: int,
     allowed: Array,
-) -> tuple[Array, Array, Array, Array, int]:
-    """Up to `width` candidates a query, their lower bounds, a floor under all the rest, the queries
-    with close ones together, and the count of runs opened.
+) -> tuple[Array, Array, Array, int]:
+    """Up to `width` candidates a query, their lower bounds, a floor under all the rest, and the
+    count of runs opened.
     """
     (values, lengths), count, depth = asked, len(asked[0]), len(tree[3])
-    placed, order = np.empty(values.shape, np.float32), np.empty(count, np.int32)
+    placed = np.empty(values.shape, np.float32)
     squares = place(values, lengths, frame[0], frame[1], placed)
-    for q in range(count):
-        order[q] = q
-    if tree[0].nbytes > _CACHE_BYTES:
-        arrange(placed, order, 1 << 30, _TOGETHER)
     lists = open_lists(count, k, width)
     path = np.empty((depth + 1, FAN), np.int32), np.zeros(depth, np.int64)
-    opened = _descend(tree, placed, squares, order, allowed, lists, path)
-    return lists.rows, lists.lowers, lists.floors, order, opened
+    opened = _descend(tree, placed, squares, allowed, lists, path)
+    return lists.rows, lists.lowers, lists.floors, opened
