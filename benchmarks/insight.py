@@ -108,10 +108,8 @@ def on_letters_and_digits(fit, folder, table):
         )
 
     data, random = harness.load(folder, "optdigits"), np.random.default_rng(0)
-    wrong, labels = (
-        random.choice(len(data.labels), len(data.labels) // 10, replace=False),
-        data.labels.copy(),
-    )
+    wrong = random.choice(len(data.labels), len(data.labels) // 10, replace=False)
+    labels = data.labels.copy()
     labels[wrong] = (labels[wrong] + random.integers(1, 10, len(wrong))) % 10
     model = fit(data.train, labels=labels)
     found, small = model.suspects(), model.condense("small", replace=True)

@@ -95,11 +95,9 @@ def peers(data, tags, scratch):
         index.add(rows)
         return index
 
-    index, grown, files = (
-        flat(data.train),
-        flat(data.train),
-        [str(scratch / n) for n in ("flat", "y.npy", "test.npy", "out")],
-    )
+    index = flat(data.train)
+    grown = flat(data.train)
+    files = [str(scratch / n) for n in ("flat", "y.npy", "test.npy", "out")]
     faiss.write_index(index, files[0])
     np.save(files[1], data.labels)
     search = functools.partial(index.search, data.test, K)

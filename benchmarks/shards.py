@@ -38,10 +38,8 @@ def gaussian(count, dimensions, queries):
 
 
 def measure(data, servers, table):
-    batches, true = (
-        np.split(data.test, 4),
-        harness.exact_neighbors(data.train, data.test[:100], K)[1],
-    )
+    batches = np.split(data.test, 4)
+    true = harness.exact_neighbors(data.train, data.test[:100], K)[1]
     calls, threads = {}, ThreadPoolExecutor(2)
     for workers, (client, _, _) in servers.items():
         model = client.fit(

@@ -34,10 +34,8 @@ def in_this_process(*arguments):
 
 def compare_on(folder, name, scratch, table):
     train, test, target = split_table(folder, name)
-    files, outputs = (
-        (scratch / "train.csv", scratch / "test.csv"),
-        (scratch / "knnd.csv", scratch / "pipeline.csv"),
-    )
+    files = (scratch / "train.csv", scratch / "test.csv")
+    outputs = (scratch / "knnd.csv", scratch / "pipeline.csv")
     train.to_csv(files[0], index=False)
     test.to_csv(files[1], index=False)
     task, place = "--classify" if name == "adult" else "--regress", ("--data-dir", scratch / "data")
@@ -55,10 +53,8 @@ def compare_on(folder, name, scratch, table):
             "warm pipeline": lambda: usual_pipeline.run(*files, target, outputs[1]),
         }
     )
-    found, truth = (
-        [pd.read_csv(path)["prediction"].to_numpy() for path in outputs],
-        test[target].to_numpy(),
-    )
+    found = [pd.read_csv(path)["prediction"].to_numpy() for path in outputs]
+    truth = test[target].to_numpy()
     errors = [
         f"{(each != truth).mean():.2%}"
         if name == "adult"
@@ -100,10 +96,8 @@ def in_memory(folder, arrays, client):
         calls = peers | {"knnd": functools.partial(model.predict, queries)}
         seconds, found = race(calls, 2)
         ours = seconds.pop("knnd")
-        best, agreement = (
-            min(seconds, key=seconds.get),
-            (found["knnd"] == found["scikit-learn"]).mean(),
-        )
+        best = min(seconds, key=seconds.get)
+        agreement = (found["knnd"] == found["scikit-learn"]).mean()
         table.row(
             title,
             len(queries) / ours,

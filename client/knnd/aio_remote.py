@@ -30,10 +30,8 @@ class AsyncRemote:
     async def call(self, rpc: Rpc, request: Any) -> list[Any]:
         start = time.monotonic()
         if self._links.lanes and (like := merging.likeness(request)):
-            queue, result = (
-                self._queues.setdefault(like, _Queue()),
-                asyncio.get_running_loop().create_future(),
-            )
+            queue = self._queues.setdefault(like, _Queue())
+            result = asyncio.get_running_loop().create_future()
             queue.waiting.append((request, start, result))
             if len(queue.senders) < self._links.lanes:
                 queue.senders.add(asyncio.create_task(self._drain(rpc, like, queue)))

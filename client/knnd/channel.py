@@ -97,10 +97,8 @@ class Links:
         ]
         if not addresses:
             raise errors.InvalidInput("give the address of a server, as HOST:PORT")
-        self.endpoint, self.all = (
-            endpoint,
-            [Link(api, address, credentials) for address in addresses],
-        )
+        self.endpoint = endpoint
+        self.all = [Link(api, address, credentials) for address in addresses]
         self._turns = itertools.count()
         self.lanes = _LANES * len(self.all) if endpoint.merge else 0
         """How many like small requests are sent apart, before later ones gather to go as one."""

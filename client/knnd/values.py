@@ -110,6 +110,8 @@ def size_in_bytes(value: Any) -> int:
             return value.nbytes
         words = filter(None, value.ravel().tolist()) if kind_of(value) == "text" else ()
         return 8 * value.size + sum(map(len, words))
+    if isinstance(value, Coded):  # as if spelled out, which a plain reply is
+        return value.codes.size * (8 + max(map(len, value.words)))
     if value is None or isinstance(value, int):
         return 0
     return sum(map(size_in_bytes, (value if isinstance(value, dict) else vars(value)).values()))

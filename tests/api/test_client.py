@@ -64,6 +64,11 @@ def test_labels_come_back_as_they_went_in(either, labels):
     predicted = model.predict([[0], [1]])
     assert predicted.dtype == labels.dtype and predicted.tolist() == labels.tolist()
     assert model.classes.tolist() == sorted(labels.tolist())
+    sides = np.arange(70_000) % 2  # enough rows for several messages
+    predicted = model.predict(sides[:, None])
+    assert predicted.dtype == labels.dtype and predicted.tolist() == labels[sides].tolist()
+    found = model.neighbors(sides[:, None], k=2)
+    assert found.labels.tolist() == labels[np.column_stack([sides, 1 - sides])].tolist()
 
 
 @pytest.mark.parametrize(

@@ -75,10 +75,8 @@ def test_every_call_needs_a_token_and_every_write_a_writing_one(serve, caplog):
 
 
 def certificate(folder, name):
-    key, subject = (
-        ec.generate_private_key(ec.SECP256R1()),
-        x509.Name.from_rfc4514_string(f"CN={name}"),
-    )
+    key = ec.generate_private_key(ec.SECP256R1())
+    subject = x509.Name.from_rfc4514_string(f"CN={name}")
     now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(1)
     builder = x509.CertificateBuilder(
         subject, subject, key.public_key(), x509.random_serial_number(), now - day, now + day

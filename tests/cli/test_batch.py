@@ -116,11 +116,9 @@ def test_a_bad_row_stops_the_job_or_goes_to_rejects(run, rows):
 
 @pytest.mark.parametrize("change", [None, "the input", "the model", "an option"])
 def test_an_interrupted_job_resumes_unless_something_has_changed(run, rows, monkeypatch, change):
-    save, saved, arguments = (
-        job.Workspace.save,
-        [],
-        ["predict", "m", "in.csv", "-o", "out.parquet", "--keep", "key"],
-    )
+    save = job.Workspace.save
+    saved = []
+    arguments = ["predict", "m", "in.csv", "-o", "out.parquet", "--keep", "key"]
 
     def interrupted(work, piece):
         if len(saved) == 4:

@@ -30,10 +30,8 @@ class Machine(RuleBasedStateMachine):
         points = random.integers(0, 4, (count, 5)).astype(random.choice(["u1", "f4", "f8"]))
         ids = random.choice(1200, count, replace=False)
         ids = [f"id {n}" for n in ids] if self.text_ids else ids.tolist()
-        labels, tags = (
-            random.choice(list("abcde")[seed % 3 :], count).tolist(),
-            random.integers(4, size=count),
-        )
+        labels = random.choice(list("abcde")[seed % 3 :], count).tolist()
+        tags = random.integers(4, size=count)
         for key, *row in zip(
             ids, points, labels, tags if seed % 4 else [None] * count, strict=True
         ):

@@ -18,10 +18,8 @@ from knnd import channel
 from processes import command, eventually
 
 RANDOM = np.random.default_rng(0)
-POINTS, QUERIES = (
-    awkward.lattice(RANDOM, 5000, 8).astype(np.float32),
-    awkward.lattice(RANDOM, 100, 8),
-)
+POINTS = awkward.lattice(RANDOM, 5000, 8).astype(np.float32)
+QUERIES = awkward.lattice(RANDOM, 100, 8)
 GIVEN = {"labels": RANDOM.choice(list("abc"), 5000), "tags": {"t": np.arange(5000) % 3}}
 pytestmark = pytest.mark.xdist_group("dask")
 

@@ -17,10 +17,8 @@ TRUE = {metric: oracle.distances(POINTS, QUERIES, metric) for metric in ("euclid
 @pytest.mark.parametrize("metric", TRUE)
 @pytest.mark.parametrize("index", APPROXIMATE)
 def test_recall_targets_are_met_with_true_distances(client, index, metric):
-    model, true = (
-        client.fit("m", POINTS, index=index, metric=metric, recall=0.9, k=10),
-        TRUE[metric],
-    )
+    model = client.fit("m", POINTS, index=index, metric=metric, recall=0.9, k=10)
+    true = TRUE[metric]
     assert model.info().index == index and 0.9 <= model.info().measured_recall < 1
     for k, target in [(1, 0.9), (10, 0.7), (10, 0.95), (7, 0.99), (100, 0.9)]:
         found = model.neighbors(QUERIES, k, recall=target)

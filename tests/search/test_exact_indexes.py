@@ -51,31 +51,29 @@ def test_a_filtered_batch_is_searched_in_an_index_of_its_own(build, dimensions, 
     oracle.assert_neighbors(found.rows, found.distances, true, 5, allowed)
 
 
-def test_a_small_model_gets_an_index_for_a_large_batch_and_still_takes_writes(client):
-    both = awkward.lattice(np.random.default_rng(0), 2200, 6)
-    model = client.fit("m", both[:100])
-    for count in (100, 110):
+@pytest.mark.parametrize("dimensions", [6, 200])
+@pytest.mark.parametrize("index", [*EXACT, "faiss-hnsw"])
+def test_a_small_model_gets_an_index_for_a_large_batch(client, index, dimensions):
+    both = awkward.lattice(np.random.default_rng(0), 3200, dimensions)
+    model = client.fit("m", both[:40], index=index)
+    for count in (40, 50):
         found = model.neighbors(both[200:])
         assert client._transport.catalog.get("m").version.parts[0].segment.searcher
-        true = oracle.distances(both[:count], both[200:])
-        oracle.assert_neighbors(found.ids, found.distances, true, 5)
-        model.upsert(both[100:110])
+        true = oracle.distances(both[:count], both[200::10])
+        oracle.assert_neighbors(found.ids[::10], found.distances[::10], true, 5)
+        model.upsert(both[40:50])
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "hamming"])
 def test_heavily_copied_points_are_searched_without_their_spare_copies(client, metric):
     both = awkward.lattice(np.random.default_rng(0), 6100, 3)
-    model, true = (
-        client.fit("m", both[:6000], metric=metric),
-        oracle.distances(both[:6000], both[6000:], metric),
-    )
+    model = client.fit("m", both[:6000], metric=metric)
+    true = oracle.distances(both[:6000], both[6000:], metric)
     for k in (1, 8, 9, 100, 700):
         found = model.neighbors(both[6000:], k)
         oracle.assert_neighbors(found.ids, found.distances, true, k, noise=1e-16)
-    assert (
-        len(client._transport.catalog.get("m").version.parts[0].segment.searcher._thinned[8][0])
-        == 27 * 8
-    )
+    searcher = client._transport.catalog.get("m").version.parts[0].segment.searcher
+    assert len(searcher._copies.thinned(8).rows) == 27 * 8
 
 
 def test_faiss_flat_is_exact_on_its_lossy_batch_formula():

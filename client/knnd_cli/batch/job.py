@@ -98,10 +98,8 @@ def score_source(
 ) -> Iterator[Piece]:
     keep = find_all(source, job.to.keep)
     others = [*keep, *find_all(source, job.to.ignore), *info.answer_names]
-    kinds, scorer = (
-        feature_kinds(source, info, others),
-        Scorer(model, info, job.extras, job.options, job.predicting),
-    )
+    kinds = feature_kinds(source, info, others)
+    scorer = Scorer(model, info, job.extras, job.options, job.predicting)
 
     def read() -> Iterator[tuple[str, Cells, Features]]:
         for number, batch in enumerate(batches_of(source)):

@@ -141,10 +141,8 @@ def loadtest(
 
         def measure(tested: knnd.Model, title: str, target: float, level: float) -> Result:
             figures = quality(tested.query(points, outputs, recall=target), exact, given)
-            start, count = (
-                time.time() + 0.3,
-                workers if load.rate else min(workers, max(int(level), 1)),
-            )
+            start = time.time() + 0.3
+            count = workers if load.rate else min(workers, max(int(level), 1))
             plan = Plan(
                 address,
                 connect,

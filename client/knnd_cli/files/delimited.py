@@ -65,10 +65,10 @@ def _records(
 ) -> Iterator[Record]:
     """All but empty lines."""
     lines = (line.strip() + "\n" for line in lines) if separator == " " else lines
-    reader, line = (
-        csv.reader(lines, delimiter=separator, skipinitialspace=separator == " ", strict=strict),
-        first_line,
+    reader = csv.reader(
+        lines, delimiter=separator, skipinitialspace=separator == " ", strict=strict
     )
+    line = first_line
     try:
         for cells in reader:
             if cells:

@@ -1,6 +1,7 @@
 """Parquet, JSON Lines, workbooks and NumPy files."""
 
 import datetime
+import functools
 import itertools
 import json
 import zipfile
@@ -34,10 +35,8 @@ class Parquet(Source):
 
     def batches(self) -> Iterator[Batch]:
         sizes = [self._file.metadata.row_group(group) for group in range(self._file.num_row_groups)]
-        total, count = (
-            sum(size.num_rows for size in sizes),
-            sum(s.num_rows for s in sizes[: min(self.groups, default=0)]),
-        )
+        total = sum(size.num_rows for size in sizes)
+        count = sum(s.num_rows for s in sizes[: min(self.groups, default=0)])
         rows = max(
             min(8 * BATCH_BYTES * total // max(sum(s.total_byte_size for s in sizes), 1), _ROWS), 1
         )
@@ -81,10 +80,8 @@ class JsonLines(Source):
     def _rows(self) -> Iterator[tuple[int, dict[str, Any] | None, float]]:
         from knnd_cli.files.delimited import open_text
 
-        size, decode = (
-            max(self._path.stat().st_size, 1),
-            json.JSONDecoder(parse_float=str, parse_int=str).decode,
-        )
+        size = max(self._path.stat().st_size, 1)
+        decode = json.JSONDecoder(parse_float=str, parse_int=str).decode
         with open_text(self._path, self._encoding) as (text, raw):
             for number, line in enumerate(text):
                 if line.strip():
@@ -128,16 +125,15 @@ class Workbook(Source):
         try:
             with path.open("rb") as file:
                 book = python_calamine.CalamineWorkbook.from_filelike(file)
+            sheet = functools.partial(book.get_sheet_by_name, load_merged_cells=False)
             filled = (
-                [form.sheet]
-                if form.sheet
-                else [n for n in book.sheet_names if book.get_sheet_by_name(n).height]
+                [form.sheet] if form.sheet else [n for n in book.sheet_names if sheet(n).height]
             )
             if len(filled) != 1:
                 raise InvalidInput(
                     f"choose a sheet with --sheet; it has {show_all(book.sheet_names)}"
                 )
-            cells = book.get_sheet_by_name(filled[0]).to_python(skip_empty_area=False)
+            cells = sheet(filled[0]).to_python(skip_empty_area=False)
         except python_calamine.CalamineError as error:
             raise InvalidInput(f"it cannot be read as a workbook: {error}") from None
         numbered = itertools.islice(

@@ -60,11 +60,9 @@ class Plane:
         units = units / [weights.get(name) or 1 for name in names]
         remark = f"A sample of {len(rows):,} points. " * (len(rows) < info.count)
         if len(names) == 1:
-            names, matrix, units = (
-                [*names, ""],
-                np.column_stack([matrix, np.zeros(len(matrix))]),
-                np.append(units, 1e12),
-            )
+            names = [*names, ""]
+            matrix = np.column_stack([matrix, np.zeros(len(matrix))])
+            units = np.append(units, 1e12)
         if columns or len(names) == 2:
             found = [
                 match_name(c, names)
@@ -123,10 +121,8 @@ def _voronoi(axes: Any, plane: Plane, extent: list[float]) -> None:
     from scipy.spatial import Voronoi
 
     # Four far-off corners close every cell that is in view.
-    centre, reach = (
-        np.mean(np.reshape(extent, (2, 2)), axis=1) / plane.units,
-        np.ptp(plane.places / plane.units) + 1,
-    )
+    centre = np.mean(np.reshape(extent, (2, 2)), axis=1) / plane.units
+    reach = np.ptp(plane.places / plane.units) + 1
     corners = centre + 10 * reach * np.array([[-1, -1], [-1, 1], [1, -1], [1, 1]])
     cells = Voronoi(
         np.vstack([np.unique(plane.places, axis=0) / plane.units, corners]), qhull_options="QJ"

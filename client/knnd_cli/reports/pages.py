@@ -83,9 +83,8 @@ def evaluation_page(
 def load_page(info: knnd.ModelInfo, results: Sequence[Result], method: str, path: Path) -> None:
     terms = (
         "Recall is the share of neighbours found that are no farther than the true k-th. "
-        "Agreement is the "
-        "share of predictions that equal those of exact search. Latency counts from when each "
-        "request was due."
+        "Agreement is the share of predictions that equal those of exact search. Latency counts "
+        "from when each request was due."
     )
     figures = charts.speed_against_recall(results), charts.quality_against_speed(results)
     _write(

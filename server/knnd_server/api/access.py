@@ -59,8 +59,8 @@ def credentials(options: ServerOptions) -> grpc.ServerCredentials | None:
     if not (guarded or options.insecure or _is_loopback(options.host)):
         raise InvalidInput(
             f"listening on {options.host} needs TLS (--tls-cert, --tls-key) with a token "
-            "(--token) or "
-            "client certificates (--client-ca); on a network that you trust, pass --insecure"
+            "(--token) or client certificates (--client-ca); on a network that you trust, pass "
+            "--insecure"
         )
     if not (options.tls_cert and options.tls_key):
         return None

@@ -35,8 +35,8 @@ def check_finite(
         f", column {show(names[at]) if names else at}" for at in column
     )
     raise InvalidInput(
-        f"{what} hold {found} at {locate(row) if locate else place}; "
-        f"values must be finite and within ±{MAX_MAGNITUDE:g}"
+        f"{what} hold {found} at {locate(row) if locate else place}; values must be finite and "
+        f"within ±{MAX_MAGNITUDE:g}"
     )
 
 
@@ -55,8 +55,7 @@ def measured(values: Array, metric: Metric, first_row: int) -> Points:
         what = ("latitude", "longitude")[column]
         raise InvalidInput(
             f"row {first_row + row} has a {what} of {values[row, column]:g}; haversine takes "
-            "degrees, "
-            "latitude first"
+            "degrees, latitude first"
         )
     points = Points.of(values, metric)
     if metric.name == "cosine":

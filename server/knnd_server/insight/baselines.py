@@ -68,10 +68,8 @@ def compare(version: Version, given: Rows | None) -> tuple[tuple[Baseline, ...],
         raise InvalidInput("baselines need at least 5 rows")
     start = time.perf_counter()
     small = version.subset(trials.sample_of(live, _MOST_TRAINING))
-    trial, classifying = (
-        trials.held_out(small, given, settings.k),
-        version.schema.task == CLASSIFICATION,
-    )
+    trial = trials.held_out(small, given, settings.k)
+    classifying = version.schema.task == CLASSIFICATION
 
     def scored(name: str, predicted: Array) -> Baseline:
         assert trial.truth is not None

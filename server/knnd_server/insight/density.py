@@ -46,13 +46,11 @@ class Density:
         rows = version.live_rows(tests)
         if len(rows) == 0:
             raise EmptyModel("there is no point to estimate a density from")
-        self._version, self._tests, self._method, self._k, self._count = (
-            version,
-            tests,
-            method,
-            k,
-            len(rows),
-        )
+        self._version = version
+        self._tests = tests
+        self._method = method
+        self._k = k
+        self._count = len(rows)
         self._bandwidth = bandwidth or self._scotts_rule(rows, points.dimensions)
 
     def _scotts_rule(self, rows: Array, dimensions: int) -> float:

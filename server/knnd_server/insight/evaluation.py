@@ -116,8 +116,7 @@ def evaluate(version: Version, given: Rows | None, max_k: int) -> Evaluation:
     if contrast is not None and contrast < _LOW_CONTRAST:
         notes.append(
             f"Distances have lost their contrast: a typical point is only {contrast:.0%} farther "
-            "than "
-            "the nearest. Fewer or better columns may help."
+            "than the nearest. Fewer or better columns may help."
         )
     if schema.tuning and given is None:
         notes.append(

@@ -9,8 +9,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
-
 from knnd.combiner import Combiner
 from knnd.errors import Unavailable
 from knnd.messages import ModelInfo
@@ -18,11 +16,11 @@ from knnd.values import Rows
 from knnd_server.models.describe import describe
 from knnd_server.models.persistence import ModelFiles
 from knnd_server.models.recall import RecallMonitor
-from knnd_server.models.segment import TAIL_ROWS, Segment
+from knnd_server.models.segment import Segment
 from knnd_server.models.segment_files import write_segment
 from knnd_server.models.shards import PIECE_BYTES, spread
 from knnd_server.models.version import Part, Version
-from knnd_server.models.writes import Write, apply
+from knnd_server.models.writes import Write, apply, next_revision, swapped
 from knnd_server.store.directory import MODELS
 from knnd_server.store.files import disk_errors
 
@@ -30,11 +28,6 @@ from knnd_server.store.files import disk_errors
 class Retired(Unavailable):
     def __init__(self) -> None:
         super().__init__("the model was dropped or replaced during the call")
-
-
-def _next_revision(version: Version) -> Version:
-    counters = dataclasses.replace(version.counters, revision=version.counters.revision + 1)
-    return dataclasses.replace(version, counters=counters)
 
 
 class Model:
@@ -67,40 +60,25 @@ class Model:
             done = self.files.log.receipts(named) if self.files else {}
             # A retry can arrive while its first try is still waiting.
             fresh = {w.request_id or w: w for w in writes if w.request_id not in done}
-            change = apply(self.version, list(fresh.values()))
-            if change.added is not None or len(change.deleted):
-                version = self._with_one_tail(_next_revision(change.version))
+            change = apply(self.version, list(fresh.values()), self.merging)
+            if change:
                 if self.files:
-                    receipts = {
-                        k: w.result
-                        for k, w in fresh.items()
-                        if isinstance(k, str) and not w.refusal
-                    }
-                    change = dataclasses.replace(change, version=version)
+                    applied = (w for w in fresh.values() if w.request_id and not w.refusal)
+                    receipts = {write.request_id: write.result for write in applied}
                     self.logged_bytes += self.files.commit(change, receipts)
-                self.version, self.written_at = version, time.monotonic()
+                self.version, self.written_at = change.version, time.monotonic()
         for write in writes:
             first = fresh.get(write.request_id or write)
             write.result = first.result if first else done[write.request_id]
             write.refusal = first.refusal if first else None
         return [None] * len(writes)
 
-    def _with_one_tail(self, version: Version) -> Version:
-        """Small writes gather in the last part, until it is large enough for an index."""
-        *older, last = version.parts
-        if not older or older[-1].segment in self.merging or older[-1].segment.far:
-            return version
-        if max(len(older[-1].segment), len(last.segment)) >= TAIL_ROWS:
-            return version
-        tail = Segment.join([older.pop().compacted(), last.compacted()])
-        return dataclasses.replace(version, parts=(*older, Part(tail)))
-
     def hold_out(self, rows: Rows | None) -> None:
         """Replaces the rows that calibrate sets and intervals. Durable on return."""
         with self._checkpointing, self._writing:
             if self.retired:
                 raise Retired
-            version = _next_revision(dataclasses.replace(self.version, held_out=rows))
+            version = next_revision(dataclasses.replace(self.version, held_out=rows))
             if self.files:
                 self.files.checkpoint(version)
             self.version = version
@@ -126,7 +104,7 @@ class Model:
         try:
             merged = self._rewritten(parts)
             with self._writing:
-                self.version = self._swapped(parts, merged)
+                self.version = swapped(self.version, parts, merged)
         finally:
             with self._writing:
                 self.merging.difference_update(segments)
@@ -162,21 +140,6 @@ class Model:
         merged = Segment.join([part.compacted() for part in parts])
         merged.build_index(version.schema.settings)
         return [merged]
-
-    def _swapped(self, old: list[Part], merged: list[Segment]) -> Version:
-        parts = list(self.version.parts)
-        places = [
-            at for at, part in enumerate(parts) if any(part.segment is o.segment for o in old)
-        ]
-        if not places:  # an empty model's only part gives way to the first write
-            return self.version
-        span = slice(places[0], places[-1] + 1)
-        deleted = np.concatenate([part.deleted() for part in parts[span]])
-        since = [
-            (segment, np.isin(segment.sequence, deleted)) for segment in merged if len(segment)
-        ]
-        parts[span] = [Part(segment, ~gone if gone.any() else None) for segment, gone in since]
-        return dataclasses.replace(self.version, parts=tuple(parts) or (Part(merged[0]),))
 
     def checkpoint(self) -> None:
         """Brings the manifest and index caches up to date, and removes what they no longer need."""

@@ -85,10 +85,8 @@ def rewrite(folder: Path, stem: str, sources: list[tuple[str, Array]]) -> str:
         parts.append(
             (rows, sequence) if len(chosen) == len(sequence) else (rows[chosen], sequence[chosen])
         )
-    rows, sequence = (
-        Rows.join([rows for rows, _ in parts]),
-        np.concatenate([numbers for _, numbers in parts]),
-    )
+    rows = Rows.join([rows for rows, _ in parts])
+    sequence = np.concatenate([numbers for _, numbers in parts])
     return write_file(folder, stem, tables.rows_to_batch(rows, sequence))
 
 

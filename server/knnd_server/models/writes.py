@@ -1,8 +1,8 @@
-"""Applies a group of writes to a version. Nothing here touches the disk."""
+"""Makes the next version, from a group of writes or from a merge. Nothing here touches the disk."""
 
 import collections
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,8 +11,8 @@ from knnd.errors import InvalidInput
 from knnd.values import Array, Column, Rows, factorise, signature
 from knnd_server.limits import MAX_POINTS
 from knnd_server.models.schema import COUNTED, Schema
-from knnd_server.models.segment import Segment
-from knnd_server.models.version import Version
+from knnd_server.models.segment import TAIL_ROWS, Segment
+from knnd_server.models.version import Part, Version
 from knnd_server.store.manifest import Counters
 
 
@@ -79,8 +79,27 @@ def _last_of_each_id(segment: Segment) -> Segment:
     return segment[np.sort(last)]
 
 
-def apply(version: Version, writes: list[Write]) -> Change:
-    """Upserts go first, then deletes. No caller has had a reply, so any order is a true one."""
+def next_revision(version: Version) -> Version:
+    counters = dataclasses.replace(version.counters, revision=version.counters.revision + 1)
+    return dataclasses.replace(version, counters=counters)
+
+
+def _with_one_tail(version: Version, merging: Container[Segment]) -> Version:
+    """Small writes gather in the last part, until it is large enough for an index."""
+    *older, last = version.parts
+    if not older or older[-1].segment in merging or older[-1].segment.far:
+        return version
+    if max(len(older[-1].segment), len(last.segment)) >= TAIL_ROWS:
+        return version
+    tail = Segment.join([older.pop().compacted(), last.compacted()])
+    return dataclasses.replace(version, parts=(*older, Part(tail)))
+
+
+def apply(version: Version, writes: list[Write], merging: Container[Segment]) -> Change | None:
+    """None where nothing changes. Segments that are `merging` are left as they are.
+
+    Upserts go first, then deletes. No caller has had a reply, so any order is a true one.
+    """
     schema, counters = version.schema, version.counters
     segments, deleted, added = [], [np.empty(0, np.int64)], None
 
@@ -125,4 +144,20 @@ def apply(version: Version, writes: list[Write]) -> Change:
                 write.result = before - version.counters.count
             except InvalidInput as refusal:
                 write.refusal = refusal
-    return Change(version, added, np.concatenate(deleted))
+    gone = np.concatenate(deleted)
+    if added is None and len(gone) == 0:
+        return None
+    return Change(_with_one_tail(next_revision(version), merging), added, gone)
+
+
+def swapped(version: Version, old: list[Part], merged: list[Segment]) -> Version:
+    """With merged segments in place of the old parts, less the rows deleted since."""
+    parts, segments = list(version.parts), {part.segment for part in old}
+    places = [at for at, part in enumerate(parts) if part.segment in segments]
+    if not places:  # an empty model's only part gives way to the first write
+        return version
+    span = slice(places[0], places[-1] + 1)
+    deleted = np.concatenate([part.deleted() for part in parts[span]])
+    since = [(segment, np.isin(segment.sequence, deleted)) for segment in merged if len(segment)]
+    parts[span] = [Part(segment, ~gone if gone.any() else None) for segment, gone in since]
+    return dataclasses.replace(version, parts=tuple(parts) or (Part(merged[0]),))

@@ -29,8 +29,8 @@ def _quantile(ascending: Array, coverage: float) -> Array:
     if rank > count:
         raise InvalidInput(
             f"a coverage of {coverage:g} needs at least "
-            f"{math.ceil(coverage / (1 - coverage) - 1e-9):,} "
-            f"calibration rows, and there are {count:,}"
+            f"{math.ceil(coverage / (1 - coverage) - 1e-9):,} calibration rows, and there are "
+            f"{count:,}"
         )
     return np.asarray(ascending[max(rank, 1) - 1])
 
@@ -68,8 +68,7 @@ class Conformal:
             most = math.floor(1000 * (self._doubts < 1).sum() / (len(self._doubts) + 1)) / 1000
             raise InvalidInput(
                 f"this data supports a coverage of up to {most:g}, not {coverage:g}: beyond that, "
-                "the "
-                f"true label is too often absent from the {BREADTH} nearest points"
+                f"the true label is too often absent from the {BREADTH} nearest points"
             )
         shares = near.nearest(BREADTH).shares("adaptive")
         inside = (1 - shares <= doubt + 1e-12) & (shares > 0)

@@ -1,12 +1,22 @@
-"""Finds heavy duplication. Past its first k copies, a point can be nobody's neighbour."""
+"""Searches heavily duplicated points.
+
+Past its first k copies, a point can be nobody's neighbour.
+"""
+
+import threading
+from dataclasses import dataclass
 
 import numpy as np
 
 from knnd.values import Array
+from knnd_server.search import indexes
+from knnd_server.search.engine import Found, search
+from knnd_server.search.indexes.base import Index, Recipe
 from knnd_server.search.points import Points
 
 _SAMPLE = 2048
 _WORTHWHILE = 0.05  # the share of a sample that repeats within it
+_THIN_ENOUGH = 0.7  # the most of the rows that are worth a second index without the other copies
 
 
 def _hashes(points: Points) -> Array:
@@ -17,7 +27,7 @@ def _hashes(points: Points) -> Array:
     return np.concatenate([part.values.view(words) @ factors for part in points.blocks()])
 
 
-def copy_ranks(points: Points) -> Array | None:
+def _ranks(points: Points) -> Array | None:
     """For each row, how many earlier ones equal it. None where too few do to matter."""
     sample = points.sample(min(_SAMPLE, points.block))
     if len(np.unique(_hashes(sample))) > (1 - _WORTHWHILE) * len(sample):
@@ -30,3 +40,37 @@ def copy_ranks(points: Points) -> Array | None:
     places, ranks = np.arange(len(order)), np.empty(len(order), np.int32)
     ranks[order] = places - np.maximum.accumulate(places * new)
     return ranks
+
+
+@dataclass(frozen=True)
+class Thinned:
+    """Some rows, with an index of their own."""
+
+    rows: Array
+    points: Points
+    index: Index | None
+
+    def search(self, queries: Points, k: int) -> Found:
+        found = search(self.points, self.index, queries, k, None)
+        return Found(self.rows[found.rows], found.distances)
+
+
+class Copies:
+    def __init__(self, points: Points, recipe: Recipe) -> None:
+        self._points, self._recipe, self._ranks = points, recipe, _ranks(points)
+        self._thinned: dict[int, Thinned | None] = {}
+        self._lock = threading.Lock()
+
+    def thinned(self, k: int) -> Thinned | None:
+        """The points with at least their first k copies. None where that leaves most of them."""
+        if self._ranks is None:
+            return None
+        copies = 1 << max(k - 1, 7).bit_length()
+        with self._lock:
+            if copies not in self._thinned:
+                rows, self._thinned[copies] = np.flatnonzero(self._ranks < copies), None
+                if len(rows) <= _THIN_ENOUGH * len(self._ranks):
+                    points = self._points[rows]
+                    index = indexes.build(self._recipe, points.plain())
+                    self._thinned[copies] = Thinned(rows, points, index)
+            return self._thinned[copies]

@@ -125,7 +125,7 @@ class _Search:
             return self._refine(queries, candidates, out)
 
         def refine_block(block: slice) -> Array:
-            return np.add(self._refine(queries[block], candidates[block], out[block]), block.start)
+            return self._refine(queries[block], candidates[block], out[block]) + int(block.start)
 
         return np.concatenate(POOL.map_blocks(refine_block, len(queries), len(queries), 256))
 

@@ -1,24 +1,19 @@
 """One set of points with its indexes: exact always, and approximate where a recall allows it."""
 
-import threading
-
 import numpy as np
 
 from knnd.settings import Settings
 from knnd.values import Array
 from knnd_server.search import indexes
 from knnd_server.search.calibration import Calibration, hold_out
-from knnd_server.search.copies import copy_ranks
+from knnd_server.search.copies import Copies
 from knnd_server.search.engine import Found, search
 from knnd_server.search.indexes.base import Effort, Index, Rough, State
 from knnd_server.search.points import Points
 from knnd_server.search.sparse_points import AnyPoints
 
-_LEAST_CALIBRATED = (
-    2048  # points; fewer cannot spare enough queries, and are quick to search exactly
-)
+_LEAST_CALIBRATED = 2048  # points; fewer cannot spare queries, and are quick to search exactly
 _LEAST_SHARE = 0.7  # recall is calibrated with all rows allowed, and fails under heavy filters
-_THIN_ENOUGH = 0.7  # the most of the rows that are worth a second index without the other copies
 
 
 def _part(state: State | None, prefix: str) -> State | None:
@@ -30,16 +25,14 @@ def _part(state: State | None, prefix: str) -> State | None:
 class Searcher:
     def __init__(self, points: AnyPoints, settings: Settings, saved: State | None = None) -> None:
         self._points, self._settings = points, settings
-        self._recipe, separate = indexes.recipes(settings, points)
+        recipe, separate = indexes.recipes(settings, points)
         plain = points.plain()
-        self._exact: Index | None = indexes.build(self._recipe, plain, _part(saved, "exact."))
+        self._exact: Index | None = indexes.build(recipe, plain, _part(saved, "exact."))
         self._rough: Rough | None = None
-        self._ranks: Array | None = None
-        self._thinned: dict[int, tuple[Array, Points, Index | None] | None] = {}
-        self._thinning = threading.Lock()
+        self._copies: Copies | None = None
         if len(points) < _LEAST_CALIBRATED or not isinstance(points, Points):
             return
-        self._ranks = copy_ranks(points)
+        self._copies = Copies(points, recipe)
         if self._exact and separate:
             kept = _part(saved, "rough.")
             hidden = np.empty(0, np.int64) if kept else hold_out(points, self._exact)[1]
@@ -88,48 +81,15 @@ class Searcher:
         choice = self._calibration.choose(k, target, settings.index == "auto")
         return (choice.effort, choice.k) if choice else (None, k)
 
-    def _without_spare_copies(
-        self, ranks: Array, k: int
-    ) -> tuple[Array, Points, Index | None] | None:
-        copies = 1 << max(k - 1, 7).bit_length()
-        with self._thinning:
-            if copies not in self._thinned:
-                rows, self._thinned[copies] = np.flatnonzero(ranks < copies), None
-                if len(rows) <= _THIN_ENOUGH * len(ranks):
-                    points = self._points[rows]
-                    self._thinned[copies] = (
-                        rows,
-                        points,
-                        indexes.build(self._recipe, points.plain()),
-                    )
-            return self._thinned[copies]
-
     def search(
         self, queries: AnyPoints, k: int, allowed: Array | None, recall: float | None
     ) -> Found:
         """With no recall, at the model's own setting."""
-        if (
-            self._ranks is not None
-            and allowed is None
-            and (thinned := self._without_spare_copies(self._ranks, k))
-        ):
-            rows, points, index = thinned
-            found = search(points, index, queries, k, None)
-            return Found(rows[found.rows], found.distances)
-        if self._rough:
-            effort, wanted = self._effort(self._rough, k, allowed, recall)
-            if effort:
-                found = search(
-                    self._points,
-                    self._exact,
-                    queries,
-                    wanted,
-                    allowed,
-                    self._rough.at(effort, wanted),
-                )
-                return (
-                    found
-                    if wanted == k
-                    else Found(found.rows[:, :k].copy(), found.distances[:, :k].copy())
-                )
-        return search(self._points, self._exact, queries, k, allowed)
+        if self._copies and allowed is None and (thinned := self._copies.thinned(k)):
+            return thinned.search(queries, k)
+        effort, wanted = self._effort(self._rough, k, allowed, recall) if self._rough else (None, k)
+        rough = self._rough.at(effort, wanted) if self._rough and effort else None
+        found = search(self._points, self._exact, queries, wanted, allowed, rough)
+        if wanted == k:
+            return found
+        return Found(found.rows[:, :k].copy(), found.distances[:, :k].copy())

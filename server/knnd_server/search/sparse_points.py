@@ -32,10 +32,8 @@ class SparsePoints:
     def of(cls, matrix: Sparse, metric: Metric) -> "SparsePoints":
         kept = matrix.values != 0
         offsets = np.concatenate([[0], np.cumsum(kept)])[matrix.offsets]
-        columns, values = (
-            matrix.columns[kept].astype(np.int64),
-            matrix.values[kept].astype(np.float64),
-        )
+        columns = matrix.columns[kept].astype(np.int64)
+        values = matrix.values[kept].astype(np.float64)
         matrix = Sparse(offsets, columns, values, matrix.width)
         if metric.name == "cosine":
             rows, largest = owners(matrix), np.zeros(len(matrix))

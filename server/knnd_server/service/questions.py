@@ -121,7 +121,8 @@ class Question:
         ids = version.gather(found.rows, lambda segment: segment.rows.ids)
         answers = version.answers(found.rows)
         if answers is not None and version.schema.task == CLASSIFICATION:
-            return Neighbors(ids, found.distances, labels=version.classes.labels(answers))
+            labels: Any = version.classes.labels(answers)  # spelled out before a user sees them
+            return Neighbors(ids, found.distances, labels=labels)
         return Neighbors(ids, found.distances, targets=answers)
 
     def _fields(self, queries: AnyPoints) -> dict[str, Any]:

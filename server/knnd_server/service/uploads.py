@@ -1,6 +1,7 @@
 """Gathers a stream of requests into one, in memory that the server owns."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -52,7 +53,7 @@ def _total(first: Any, part: Any) -> int:
 def _layout(value: Any) -> Any:
     """What must be the same in every message of an upload."""
     if isinstance(value, np.ndarray):
-        return value.shape[1:]
+        return value.shape[1:], value.dtype if value.ndim == 2 else None
     if isinstance(value, Sparse):
         return value.width
     if value is None:
@@ -69,57 +70,45 @@ def _own(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
+def _checked_rows(first: Any, requests: Iterable[Any], total: int) -> Iterator[Rows]:
+    for part in _counted((request.rows for request in requests), total, bool(first.total_rows)):
+        part.check_lengths()
+        if _layout(part) != _layout(first.rows):
+            raise InvalidInput("every message of an upload must hold the same columns and types")
+        yield part
+
+
 @contextlib.contextmanager
 def gathered_rows(first: Any, requests: Iterable[Any], budget: MemoryBudget) -> Iterator[Rows]:
     """All the rows of an upload. Their memory stays reserved while the block runs."""
     opening, total = first.rows, _total(first, first.rows)
     if opening is None or (total and not len(opening)):
         raise InvalidInput("the first message of an upload must hold rows")
-    points, layout, per_row = (
-        opening.points,
-        _layout(opening),
-        size_in_bytes(opening) / max(len(opening), 1),
-    )
+    points, per_row = opening.points, size_in_bytes(opening) / max(len(opening), 1)
     dense = isinstance(points, np.ndarray) and points.ndim == 2
     if dense:
-        per_row += (np.dtype(kernel_type(points.dtype)).itemsize - points.itemsize) * points.shape[
-            1
-        ]
+        widening = np.dtype(kernel_type(points.dtype)).itemsize - points.itemsize
+        per_row += widening * points.shape[1]
     with budget.reserve(int(total * (per_row * _HELD_PER_BYTE + _HELD_PER_ROW))):
         # A matrix is filled in place, so that it is never held twice.
         matrix = np.empty((total, points.shape[1]), kernel_type(points.dtype)) if dense else None
         parts, filled = [], 0
-        for part in _counted((request.rows for request in requests), total, bool(first.total_rows)):
-            part.check_lengths()
-            if _layout(part) != layout or (dense and part.points.dtype != points.dtype):
-                raise InvalidInput(
-                    "every message of an upload must hold the same columns and types"
-                )
+        for part in _checked_rows(first, requests, total):
             if matrix is not None:
                 matrix[filled : filled + len(part)] = part.points
                 filled += len(part)
-                part = Rows(
-                    np.empty((len(part), 0)), part.labels, part.targets, part.ids, part.tags
-                )
+                part = dataclasses.replace(part, points=np.empty((len(part), 0)))
             parts.append(part)
         rows = _own(parts[0]) if len(parts) == 1 else Rows.join(parts)
         del parts
-        yield (
-            rows if matrix is None else Rows(matrix, rows.labels, rows.targets, rows.ids, rows.tags)
-        )
+        yield rows if matrix is None else dataclasses.replace(rows, points=matrix)
 
 
 def pieces_of(first: Any, requests: Iterable[Any], budget: MemoryBudget) -> Iterator[Rows]:
     """An upload's rows as they come, for a model that keeps their points elsewhere."""
     total = _total(first, first.rows)
     with budget.reserve(total * _HELD_PER_ROW):
-        for part in _counted((request.rows for request in requests), total, bool(first.total_rows)):
-            part.check_lengths()
-            if _layout(part) != _layout(first.rows):
-                raise InvalidInput(
-                    "every message of an upload must hold the same columns and types"
-                )
-            yield part
+        yield from _checked_rows(first, requests, total)
 
 
 def gathered_ids(first: Any, requests: Iterable[Any], budget: MemoryBudget) -> Column:

@@ -40,9 +40,9 @@ def even_edges(dimensions: int, widest: int = _STAGE) -> Array:
 
 def _survival(sample: Array, directions: Array, count: int) -> Array:
     """After each _GRAIN directions, roughly the share of tiles that are still in play."""
-    asked, others = sample[:: -(-len(sample) // _ASKED)], sample
-    squares = np.einsum("ij,ij->i", others, others)
-    distances = np.einsum("ij,ij->i", asked, asked)[:, None] + squares - 2 * asked @ others.T
+    asked = sample[:: -(-len(sample) // _ASKED)]
+    squares = np.einsum("ij,ij->i", sample, sample)
+    distances = np.einsum("ij,ij->i", asked, asked)[:, None] + squares - 2 * asked @ sample.T
     rank = min(
         10 * len(sample) // count + 2, len(sample) - 1
     )  # about the tenth among all the points
@@ -54,12 +54,12 @@ def _survival(sample: Array, directions: Array, count: int) -> Array:
         return heads, np.sqrt(np.maximum(tails, 0))
 
     tried = slice(1, None, -(-len(sample) // _TRIED))
-    (own, own_tails), (their, their_tails) = split(asked), split(others[tried])
+    (own, own_tails), (their, their_tails) = split(asked), split(sample[tried])
     products = np.cumsum(own @ their.transpose(0, 2, 1), axis=0)
     products += own_tails[:, :, None] * their_tails[:, None]
     least = np.einsum("ij,ij->i", asked, asked)[:, None] + squares[tried] - 2 * products
     # The points of a tile are alike, so it behaves as about three independent ones.
-    return np.asarray(1 - (1 - (least <= radii).mean(axis=2)) ** 3).mean(axis=1)
+    return np.asarray((1 - (1 - (least <= radii).mean(axis=2)) ** 3).mean(axis=1))
 
 
 def _cheapest_edges(survival: Array) -> list[int]:

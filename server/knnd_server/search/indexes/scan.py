@@ -17,13 +17,15 @@ from knnd_server.search.indexes.base import (
 )
 from knnd_server.search.indexes.basis import stages_for
 from knnd_server.search.indexes.tiling import narrowed, tile_points
+from knnd_server.search.kernels.queries import Matrices
 from knnd_server.search.kernels.scan import scan
 from knnd_server.search.kernels.tiles import Tiles
 from knnd_server.search.points import Frame, Points
 
 _WORTH_NARROWING = 128  # queries
 # Each ladder believes a share of the tails and of the coding errors, and multiplies the stages that
-# hold a share of the variance. Its rungs believe more and more of each cell's radius.
+# hold a share of the variance: at least the centres' share. Its rungs believe more and more of each
+# cell's radius.
 _LADDERS = (
     (0.24, 0.1, 0.9),
     (0.34, 0.1, 0.92),
@@ -44,18 +46,20 @@ class ScanIndex(Screen, Rough):
             self._frame = points.frame
             # Small cells waste slots, but let approximate search skip more.
             cells = round(math.sqrt(len(points)) * (1.7 if recipe.approximate else 0.9))
-            self.tiles, self._basis_shares = tile_points(points, cells)
+            self.tiles, self._matrices, self._basis_shares = tile_points(points, cells)
         else:
             self._frame = Frame(np.array(saved["centre"]), saved["scale"].item())
             fields = (saved[name] for name in Tiles._fields)
             self.tiles = Tiles(*(a if a.ndim else a.item() for a in fields))  # type: ignore[arg-type]
+            self._matrices = Matrices(*(saved[name] for name in Matrices._fields))
             self._basis_shares = saved["shares"]
 
     def _scan(
         self, effort: Effort, queries: Points, k: int, width: int, allowed: Array
     ) -> Candidates:
+        fields = tuple(self.tiles), tuple(self._matrices)
         rows, bounds, floors, order = scan(
-            tuple(self.tiles), effort, self._frame.operand, queries.operand, k, width, allowed
+            fields, effort, self._frame.operand, queries.operand, k, width, allowed
         )
         return Candidates(rows, floors, 1 / self._frame.scale, bounds, order)
 
@@ -87,5 +91,6 @@ class ScanIndex(Screen, Rough):
         return Approximation(6 * k + 100, propose, block=self.block)
 
     def state(self) -> State:
-        fields = self.tiles._asdict() | vars(self._frame) | {"shares": self._basis_shares}
+        fields = self.tiles._asdict() | self._matrices._asdict() | vars(self._frame)
+        fields["shares"] = self._basis_shares
         return {name: np.asarray(value) for name, value in fields.items()}

@@ -10,14 +10,13 @@ from knnd_server.memory import aligned
 from knnd_server.search.indexes.basis import choose_basis, even_edges, stages_for
 from knnd_server.search.indexes.cells import cluster
 from knnd_server.search.kernels import products
+from knnd_server.search.kernels.queries import Matrices
 from knnd_server.search.kernels.tiles import TILE, Term, Tiles, copy_points, encode_points
 from knnd_server.search.points import Points
 from knnd_server.search.threads import POOL
 
 _SAMPLE_VALUES = 1 << 24
-LOCATED = 0.8
-"""Centres have the leading stages that hold this share of the variance."""
-_CODED = ("basis_codes", "basis_staged", "centre_codes", "centre_staged")
+_LOCATED = 0.8  # centres have the leading stages that hold this share of the variance
 _SHELL = 1.25  # how much farther out a shell may end than it begins
 
 
@@ -34,7 +33,7 @@ def _blank(shared: dict[str, Any], rows: Array, cells: Array) -> tuple[Tiles, Ar
     starts = np.concatenate([[0], np.cumsum(-(-sizes // TILE))])
     slots = np.arange(len(rows)) + (starts[:-1] * TILE - (np.cumsum(sizes) - sizes))[cells]
     count = int(starts[-1])
-    own = {
+    own: dict[str, Any] = {
         "radii": np.zeros(len(sizes), np.float32),
         "first_shells": np.arange(len(starts)),  # one shell a cell, until the codes are known
         "first_tiles": starts,
@@ -77,8 +76,8 @@ def _coded(shared: dict[str, Any], vectors: Array, edges: Array) -> tuple[Array,
     return tiles.codes, tiles.staged
 
 
-def tile_points(points: Points, cell_count: int) -> tuple[Tiles, Array]:
-    """The tiles, and the share of the variance that lies before each edge of a stage.
+def tile_points(points: Points, cell_count: int) -> tuple[Tiles, Matrices, Array]:
+    """Also gives the share of the variance that lies before each edge of a stage.
 
     There are fewer cells than asked for where they would be too small.
     """
@@ -92,7 +91,7 @@ def tile_points(points: Points, cell_count: int) -> tuple[Tiles, Array]:
         placed, squares = frame.place(part, width=kept)
         return (products.product(placed, basis) if len(basis) else placed), squares
 
-    centre_edges = edges[: stages_for(chosen.shares, LOCATED) + 1]
+    centre_edges = edges[: stages_for(chosen.shares, _LOCATED) + 1]
     located = int(centre_edges[-1])
     cell_count = max(min(cell_count, count // (6 * TILE), most_sampled // 16), 1)
     sample = points.sample(min(48 * cell_count, most_sampled), seed=1)
@@ -112,21 +111,16 @@ def tile_points(points: Points, cell_count: int) -> tuple[Tiles, Array]:
     spare = -cell_count % TILE
     sizes = np.bincount(cells, minlength=cell_count + spare)
     shared = {
-        "basis": basis,
         "edges": edges,
         "slack": _slack(points.dimensions, kept, stages, turned=len(basis) > 0),
         "dimensions": points.dimensions,
-        "centres": centres.panels,
-        "plain_edges": even_edges(points.dimensions),
         "centre_squares": np.pad(centres.squares, (0, spare), constant_values=np.inf),
         "spreads": np.sqrt(np.bincount(cells, spreads, len(sizes)) / np.maximum(sizes, 1)),
     }
-    none = np.empty(0, np.uint8), np.empty((0, 0, 0, 0), np.float32)
-    shared |= dict(zip(_CODED, none * 2, strict=True))
-    coded = _coded(shared, chosen.directions, shared["plain_edges"]) + _coded(
+    plain_edges = even_edges(points.dimensions)
+    coded = _coded(shared, chosen.directions, plain_edges) + _coded(
         shared, centres.values, centre_edges
     )
-    shared |= dict(zip(_CODED, coded, strict=True))
     order = np.lexsort((reaches, cells))
     cells, origins = cells[order], np.pad(centres.values, ((0, 0), (0, kept - located)))
     tiles, slots = _blank(shared, order, cells)
@@ -136,7 +130,7 @@ def tile_points(points: Points, cell_count: int) -> tuple[Tiles, Array]:
         encode_points(tuple(tiles), slots[block], heads, squares, origins, cells[block])
 
     POOL.map_blocks(encode, count, points.block)
-    return _in_shells(tiles), chosen.shares
+    return _in_shells(tiles), Matrices(basis, centres.panels, plain_edges, *coded), chosen.shares
 
 
 def narrowed(tiles: Tiles, allowed: Array) -> Tiles:

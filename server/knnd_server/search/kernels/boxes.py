@@ -148,12 +148,10 @@ def _descend(
     """Opens the nearest box that is left at each level, for each query. Returns how many in all."""
     (points, lows, highs, starts, rows, power), (keys, runs) = tree, path
     rounding = np.float32((2 * placed.shape[1] + 4 * FAN) * 2.0**-24)
-    shrunk, grown, opened, depth = (
-        np.float32(1) - rounding,
-        np.float32(1) + rounding,
-        0,
-        len(starts),
-    )
+    shrunk = np.float32(1) - rounding
+    grown = np.float32(1) + rounding
+    opened = 0
+    depth = len(starts)
     for q in range(len(placed)):
         query, level = placed[q], 0 if squares[q] < FAR * FAR else -1
         # Narrowing to float32 moved the query, and the points near it, by this much at most.

@@ -39,11 +39,9 @@ def multiply_stage(_: Any, tile: Any, queries: Any, sums: Any) -> Any:
     """
 
     def body(emit: Emitter, tile: Any, queries: Any, sums: Any) -> None:
-        op, (tile_codes, first, width), (records, stride, start, listed, count) = (
-            emit.ir,
-            tile,
-            queries,
-        )
+        op = emit.ir
+        tile_codes, first, width = tile
+        records, stride, start, listed, count = queries
         tile_codes, steps = emit.at(tile_codes, first), op.udiv(width, emit.index(codes.STEP))
         records, done = emit.at(records, start), emit.index(0)
         for group in (FORM.group, *range(FORM.group // 2, 0, -1)):

@@ -30,6 +30,23 @@ class Effort(NamedTuple):
     """How many stages are multiplied. The rest count as tail."""
 
 
+class Matrices(NamedTuple):
+    """What queries are multiplied by."""
+
+    basis: Array
+    """The kept directions, as `products.panels`. Empty when columns are used as they are."""
+    centres: Array
+    """Cell centres, as `products.panels`. They may stop short of the last stages."""
+    plain_edges: Array
+    basis_codes: Array
+    basis_staged: Array
+    centre_codes: Array
+    centre_staged: Array
+    """The same two coded as points are, the basis in stages of the plain columns. Approximate
+    search multiplies by these, which is three times as quick.
+    """
+
+
 class Queries(NamedTuple):
     records: Array
     to_cells: Array
@@ -86,47 +103,56 @@ def _measure(tiles: Tiles, square: float, to_cells: Array, nearest: Array) -> No
     low_bits = 1
     while low_bits < len(to_cells):
         low_bits = 2 * low_bits + 1
-    _find_nearest(to_cells, len(tiles.centres), low_bits, nearest)
+    _find_nearest(to_cells, len(to_cells) // TILE, low_bits, nearest)
 
 
 @inner
 def _prepare_block(
-    tiles: Tiles, effort: Effort, squares: Array, queries: Queries, work: tuple[Any, ...]
+    tiles: Tiles,
+    matrices: Matrices,
+    effort: Effort,
+    squares: Array,
+    queries: Queries,
+    work: tuple[Any, ...],
 ) -> None:
     (placed, heads, plain, scratch), (records, to_cells, nearest) = work, queries
     size, rough = len(squares), effort.errors < 1
-    if len(tiles.basis) and rough:
+    if len(matrices.basis) and rough:
         for at in range(size):
-            codes.quantise(placed[at], tiles.plain_edges, 0.0, codes.QUERY, plain[at])
-        coded = tiles.basis_codes, tiles.basis_staged
-        multiply_roughly(plain[:size], tiles.plain_edges, coded, scratch, heads)
-    elif len(tiles.basis):
-        multiply(placed[:size], tiles.basis, heads)
+            codes.quantise(placed[at], matrices.plain_edges, 0.0, codes.QUERY, plain[at])
+        coded = matrices.basis_codes, matrices.basis_staged
+        multiply_roughly(plain[:size], matrices.plain_edges, coded, scratch, heads)
+    elif len(matrices.basis):
+        multiply(placed[:size], matrices.basis, heads)
     for at in range(size):
         _encode(tiles, effort, heads[at], squares[at], records[at])
     if rough:
-        coded = tiles.centre_codes, tiles.centre_staged
+        coded = matrices.centre_codes, matrices.centre_staged
         multiply_roughly(records, tiles.edges, coded, scratch, to_cells)
     else:
-        multiply(heads[:size], tiles.centres, to_cells)
+        multiply(heads[:size], matrices.centres, to_cells)
     for at in range(size):
         _measure(tiles, squares[at], to_cells[at], nearest[at])
 
 
 @kernel
 def prepare(
-    tiles: Tiles, effort: Effort, asked: tuple[Array, Array], frame: tuple[Array, float]
+    tiles: Tiles,
+    matrices: Matrices,
+    effort: Effort,
+    asked: tuple[Array, Array],
+    frame: tuple[Array, float],
 ) -> Queries:
     (rows, lengths), count, room = asked, len(asked[0]), min(len(asked[0]), BLOCK)
     words = (codes.stage_start(tiles.edges, effort.stages) + 7) // 8 * 8  # so that the sums align
     records = np.empty((count, words + TILE), np.float32)
-    to_cells = np.empty((count, len(tiles.centres) * TILE), np.float32)
+    to_cells = np.empty((count, len(matrices.centres) * TILE), np.float32)
     nearest = np.empty((count, NEAR), np.int32)
-    placed = np.zeros((room, max(tiles.plain_edges[-1], tiles.edges[-1])), np.float32)
+    placed = np.zeros((room, max(matrices.plain_edges[-1], tiles.edges[-1])), np.float32)
     turned = (tiles.edges[effort.stages] + TILE - 1) // TILE * TILE
-    heads = np.empty((room, turned), np.float32) if len(tiles.basis) else placed
+    heads = np.empty((room, turned), np.float32) if len(matrices.basis) else placed
     plain = np.empty(
-        (room, codes.stage_start(tiles.plain_edges, len(tiles.plain_edges) - 1)), np.float32
+        (room, codes.stage_start(matrices.plain_edges, len(matrices.plain_edges) - 1)), np.float32
     )
     everyone = np.empty(room, np.uint32)
     for at in range(room):
@@ -136,6 +162,11 @@ def prepare(
         block = slice(first, first + BLOCK)
         squares = place(rows[block], lengths[block], frame[0], frame[1], placed)
         _prepare_block(
-            tiles, effort, squares, Queries(records[block], to_cells[block], nearest[block]), work
+            tiles,
+            matrices,
+            effort,
+            squares,
+            Queries(records[block], to_cells[block], nearest[block]),
+            work,
         )
     return Queries(records, to_cells, nearest)

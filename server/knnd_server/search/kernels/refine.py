@@ -34,7 +34,7 @@ def load(rule: Rule, queries: Any, lengths: Array, q: int, out: Array) -> None:
     """Gets a query ready for `measure`. Compiled only, for a matrix or for sparse rows."""
 
 
-def measure(rule: Rule, asked: Any, stored: Any, row: int, ahead: int, limit: float) -> float:  # type: ignore[empty-body]
+def measure(rule: Rule, asked: Any, stored: Any, row: Any, ahead: Any, limit: float) -> float:  # type: ignore[empty-body]
     """From `(queries, lengths, q, loaded query)` to a row of `(points, lengths)`. Compiled only."""
 
 
@@ -71,12 +71,12 @@ def _load(rule: Any, queries: Any, lengths: Any, q: Any, out: Any) -> Any:
 
 @overload(measure, jit_options=INLINED, strict=False)  # type: ignore[untyped-decorator]
 def _measure(rule: Any, asked: Any, stored: Any, row: Any, ahead: Any, limit: Any) -> Any:
-    def dense(rule: Rule, asked: Any, stored: Any, row: int, ahead: int, limit: float) -> float:
+    def dense(rule: Rule, asked: Any, stored: Any, row: Any, ahead: Any, limit: float) -> float:
         (_, query_lengths, q, query), (points, lengths) = asked, stored
         own, other = (query_lengths[q], lengths[row]) if rule.code == COSINE else (1.0, 1.0)
         return distance(rule, query, own, points[row], other, points[ahead], limit)
 
-    def sparse(rule: Rule, asked: Any, stored: Any, row: int, ahead: int, limit: float) -> float:
+    def sparse(rule: Rule, asked: Any, stored: Any, row: Any, ahead: Any, limit: float) -> float:
         return sparse_distance(rule, asked[0], asked[2], stored[0], row)
 
     return dense if isinstance(stored[0], types.Array) else sparse

@@ -10,7 +10,7 @@ from numba.extending import intrinsic
 from knnd.values import Array
 from knnd_server.search.kernels import codes, screen
 from knnd_server.search.kernels.jit import inlined, inner, kernel
-from knnd_server.search.kernels.queries import NEAR, Effort, Queries, prepare
+from knnd_server.search.kernels.queries import NEAR, Effort, Matrices, Queries, prepare
 from knnd_server.search.kernels.shortlists import Shortlists, close_list, offer, open_lists
 from knnd_server.search.kernels.tiles import TILE, Term, Tiles
 from knnd_server.search.kernels.vectors import F32, Emitter, emitted, prefetch, vector
@@ -120,7 +120,7 @@ def _group_by_cell(wanted: Array, cells: int) -> tuple[Array, Array]:
 
 @kernel
 def scan(
-    fields: tuple[Any, ...],
+    fields: tuple[tuple[Any, ...], tuple[Any, ...]],
     shares: tuple[Any, ...],
     frame: tuple[Array, float],
     asked: tuple[Array, Array],
@@ -132,9 +132,9 @@ def scan(
     queries in order of nearest cell.
     """
     # Plain tuples, since numba takes much longer to recognise named ones on each call.
-    tiles, effort = Tiles(*fields), Effort(*shares)
+    tiles, matrices, effort = Tiles(*fields[0]), Matrices(*fields[1]), Effort(*shares)
     count, cells = len(asked[0]), len(tiles.radii)
-    queries, lists = prepare(tiles, effort, asked, frame), open_lists(count, k, width)
+    queries, lists = prepare(tiles, matrices, effort, asked, frame), open_lists(count, k, width)
     reaches = np.empty(cells, np.float32)
     for cell in range(cells):
         reaches[cell] = (
@@ -146,11 +146,9 @@ def scan(
         np.empty(room, np.uint32),
         np.empty((room, TILE), np.float32),
     )
-    visitors, asking, masks = (
-        np.empty(count, np.uint32),
-        np.empty(count, np.uint32),
-        np.empty(count, np.int64),
-    )
+    visitors = np.empty(count, np.uint32)
+    asking = np.empty(count, np.uint32)
+    masks = np.empty(count, np.int64)
 
     # Each query's own cell, then its next nearest ones.
     order = np.empty(count, np.int32)
@@ -174,12 +172,12 @@ def scan(
             asking[listed], masks[listed] = q, mask
             listed, reached = listed + (mask != 0), reached | mask
         while reached:
-            lane, size = trailing_zeros(reached), np.uint64(0)
+            lane, going = trailing_zeros(reached), np.uint64(0)
             reached &= reached - 1
             for at in range(listed):
-                visitors[size] = asking[at]
-                size += np.uint64(masks[at] >> lane & 1)
-            _visit(tiles, effort, first + lane, visitors[:size], queries, allowed, lists, scratch)
+                visitors[going] = asking[at]
+                going += np.uint64(masks[at] >> lane & 1)
+            _visit(tiles, effort, first + lane, visitors[:going], queries, allowed, lists, scratch)
 
     for q in range(count):
         close_list(lists, q)

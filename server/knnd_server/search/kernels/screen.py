@@ -95,7 +95,7 @@ def screen_tile(
     stages: int,
     records: Array,
     visitors: Array,
-    count: int,
+    count: Any,
     out: tuple[Array, Array],
 ) -> tuple[int, int]:
     """Runs the visiting queries through a tile's stages: how many last, and how many stages ran.

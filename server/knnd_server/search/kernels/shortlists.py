@@ -206,14 +206,14 @@ def _sort(lists: Shortlists, q: int, size: int) -> None:
     for bucket in range(buckets + 1):
         starts[bucket] = total = np.int32(total + starts[bucket])
     for at in range(size):
-        bucket = np.uint32(keys[at])
-        place = np.uint32(starts[bucket])
+        key = np.uint32(keys[at])
+        place = np.uint32(starts[key])
         rows[place], lowers[place] = saved[at], least + keys[at] * step
-        starts[bucket] += 1
+        starts[key] += 1
 
 
 @inner
-def _thin(lists: Shortlists, q: int, most: int, closing: bool) -> int:
+def _thin(lists: Shortlists, q: int, most: int, closing: np.bool_) -> int:
     size = _drop_far(lists, q)
     if closing or size > most:
         _sort(lists, q, size)
@@ -226,7 +226,7 @@ def _thin(lists: Shortlists, q: int, most: int, closing: bool) -> int:
 
 
 @inlined
-def offer(lists: Shortlists, q: int, rows: Array, mask: int, allowed: Array) -> None:
+def offer(lists: Shortlists, q: int, rows: Array, mask: Any, allowed: Array) -> None:
     """Notes the rows that a bit mask picks. Their distances lie between `lists.offered` bounds."""
     if len(allowed):
         rest = mask

@@ -79,10 +79,8 @@ def scan_lists(
     `lists` holds a row of (point, value) entries for each column, and queries name its rows. With
     sizes the sums of |value|^power, distance^power is the two sizes less what shared columns save.
     """
-    rows, bounds = (
-        np.empty((len(query_sizes), width), np.int32),
-        np.empty((len(query_sizes), width)),
-    )
+    rows = np.empty((len(query_sizes), width), np.int32)
+    bounds = np.empty((len(query_sizes), width))
     saved = np.zeros(len(sizes))
     for q in range(len(query_sizes)):
         for at in range(queries.offsets[q], queries.offsets[q + 1]):

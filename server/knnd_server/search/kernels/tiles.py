@@ -41,25 +41,13 @@ class Tiles(NamedTuple):
     A cell is a run of *shells*, from its centre outwards, and a shell is a run of tiles.
     """
 
-    basis: Array
-    """The kept directions, as `products.panels`. Empty when columns are used as they are."""
     edges: Array
     """Where each stage starts, and where the last ends."""
     slack: float
     """All float32 rounding, relative to the squared lengths involved."""
     dimensions: int
-    centres: Array
-    """Cell centres, as `products.panels`. They may stop short of the last stages."""
-    plain_edges: Array
-    basis_codes: Array
-    basis_staged: Array
-    centre_codes: Array
-    centre_staged: Array
-    """The basis, in stages of the plain columns, and the centres, each coded as the points are.
-    Approximate search multiplies by these, which is three times as quick.
-    """
     centre_squares: Array
-    """Like all that follows for cells, it fills whole panels. It is infinite for the spare ones."""
+    """Spare cells, infinitely far, bring the count of cells up to a multiple of TILE."""
     radii: Array
     """No point of a cell is farther than this from its centre."""
     spreads: Array
@@ -104,11 +92,9 @@ def encode_points(
     width, edges = tiles.edges[-1], tiles.edges
     residual = np.empty(width, np.float32)
     record = np.empty(stage_start(edges, len(edges) - 1), np.float32)
-    as_bytes, as_words, words = (
-        record.view(np.int8),
-        record.view(np.uint32),
-        tiles.codes.view(np.uint32),
-    )
+    as_bytes = record.view(np.int8)
+    as_words = record.view(np.uint32)
+    words = tiles.codes.view(np.uint32)
     for at, slot in enumerate(slots):
         head, centre = heads[at], centres[cells[at]]
         for column in range(width):
@@ -119,11 +105,9 @@ def encode_points(
         base = squares[at]
         tile, lane = divmod(slot, TILE)
         for stage in range(len(edges) - 1):
-            first, size, start = (
-                edges[stage],
-                edges[stage + 1] - edges[stage],
-                stage_start(edges, stage),
-            )
+            first = edges[stage]
+            size = edges[stage + 1] - edges[stage]
+            start = stage_start(edges, stage)
             codes = as_bytes[4 * (start + HEAD) :][:size]
             base += _growth(head[first:], centre[first:], np.float64(record[start + SCALE]), codes)
             for column in range(size):

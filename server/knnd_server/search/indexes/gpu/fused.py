@@ -119,10 +119,8 @@ def search(slab: Slab, batch: Batch) -> Candidates:
     shape = count, max(min(int(sizes.max()), most), 1)
     distances = torch.full(shape, torch.inf, device=device)
     rows = torch.full(shape, -1, dtype=torch.int32, device=device)
-    distances[owners, ranks], rows[owners, ranks] = (
-        _refined(slab, batch, owners, places),
-        slab.rows[places],
-    )
+    distances[owners, ranks] = _refined(slab, batch, owners, places)
+    rows[owners, ranks] = slab.rows[places]
     # Few survivors can matter now, so only those travel back. The last one sets a floor.
     distances, order = distances.topk(min(batch.kept, shape[1]), largest=False)
 
