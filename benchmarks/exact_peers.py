@@ -43,13 +43,14 @@ def _with_votes(neighbors, labels):
 def _estimator(module, train, labels, k):
     fitted = module.KNeighborsClassifier(k, n_jobs=CORES).fit(train, labels)
 
-    def predict(queries):
-        fitted.n_jobs = (
-            CORES if len(queries) > 200 else None
-        )  # its thread pool takes 10 ms to start
-        return fitted.predict(queries)
+    def with_jobs(method, **options):
+        def call(queries):
+            fitted.n_jobs = CORES if len(queries) > 200 else None  # its pool takes 10 ms to start
+            return method(queries, **options)
 
-    return Peer(lambda queries: fitted.kneighbors(queries, return_distance=False), predict)
+        return call
+
+    return Peer(with_jobs(fitted.kneighbors, return_distance=False), with_jobs(fitted.predict))
 
 
 def scikit_learn(train, labels, k):

@@ -115,9 +115,8 @@ def race(contenders, rounds=3):
         for name, work in contenders.items():
             seconds, results[name] = timed(work)
             best[name] = min(best[name], seconds)
-            time.sleep(
-                0.1 if seconds > 0.003 else 0.02
-            )  # OpenMP and BLAS threads spin after a call
+            # OpenMP and BLAS threads spin for a while after a call.
+            time.sleep(0.1 if seconds > 0.003 else 0.02)
     return best, results
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -15,15 +16,17 @@ from sklearn.model_selection import GridSearchCV
 
 import knnd
 from benchmarks import harness
-from benchmarks.harness import Table, command, race
+from benchmarks.exact_peers import exact_peers, makers
+from benchmarks.harness import Table, command, race, timed
 from knnd.sklearn import KNeighborsClassifier
 
 K, WRITTEN, DENSE = 10, 1000, 100
+GRID = {"n_neighbors": [1, 5, 10, 30, 100], "weights": ["uniform", "distance"]}
 SCRIPT = """
-import sys, faiss, numpy as np
-index, labels = faiss.read_index(sys.argv[1]), np.load(sys.argv[2])
-votes = labels[index.search(np.load(sys.argv[3]), 10)[1]]
-np.savetxt(sys.argv[4], [np.bincount(row).argmax() for row in votes], "%d")
+import faiss, numpy as np
+index, labels = faiss.read_index("flat"), np.load("y.npy")
+votes = labels[index.search(np.load("test.npy"), 10)[1]]
+np.savetxt("out.csv", [np.bincount(row).argmax() for row in votes], "%d")
 """
 
 
@@ -49,10 +52,13 @@ def operations(data, tags, client, finish=lambda result: result):
 
 def wrapper(data):
     fitted = KNeighborsClassifier(K).fit(data.train, data.labels)
+    saved = pickle.dumps(fitted)
     return {
         "fit": lambda: KNeighborsClassifier(K).fit(data.train, data.labels),
+        "restart": lambda: pickle.loads(saved).predict(data.test[:1]),
         "predict": lambda: fitted.predict(data.test),
         "neighbours": lambda: fitted.kneighbors(data.test),
+        "tune": lambda: GridSearchCV(fitted, GRID, cv=2).fit(data.train, data.labels),
     }
 
 
@@ -75,56 +81,55 @@ def commands(data, tags, scratch):
         "fit": line(f"fit other {fit}"),
         "tune": line(f"fit other {fit} --tune"),
         "restart": line("predict m one.npy"),
-        "batch job": line("predict m test.npy -o out.csv"),
+        "predict": line("predict m test.npy"),
         "neighbours": line("neighbors m test.npy -o out.csv"),
         "filter": line("predict m test.npy --where part=1"),
         "upsert": line("upsert written more.npz"),
+        "batch job": line("predict m test.npy -o out.csv"),
     }
 
 
-def restarted(data, directory):
+def reopened(data, directory):
     with knnd.embedded(directory) as client:
+        client.model("m").predict(data.test[:1])
+
+
+def restarted(data, directory):
+    with harness.server(directory=directory) as (client, _, _):
         client.model("m").predict(data.test[:1])
 
 
 def peers(data, tags, scratch):
     """Each operation's peer, and its name. None of them makes anything durable."""
+    every = exact_peers(data.train, data.labels, K)
+    seconds, _ = race({n: functools.partial(p.predict, data.test) for n, p in every.items()}, 2)
+    name = min(seconds, key=seconds.get)
+    fastest, make = every[name], makers(data.train.shape[1])[name]
+    passing = tags["part"] == 1
 
-    def flat(rows):
-        index = faiss.IndexFlatL2(rows.shape[1])
-        index.add(rows)
-        return index
+    def filtered():
+        make(data.train[passing], data.labels[passing], K).predict(data.test)
 
-    index = flat(data.train)
-    grown = flat(data.train)
-    files = [str(scratch / n) for n in ("flat", "y.npy", "test.npy", "out")]
-    faiss.write_index(index, files[0])
-    np.save(files[1], data.labels)
-    search = functools.partial(index.search, data.test, K)
-    density = sklearn.neighbors.KernelDensity(bandwidth=0.5, leaf_size=len(data.train)).fit(
-        data.train
+    flat = faiss.IndexFlatL2(data.train.shape[1])
+    flat.add(data.train)
+    faiss.write_index(flat, path := str(scratch / "flat"))
+    np.save(scratch / "y.npy", np.unique(data.labels, return_inverse=True)[1])
+    density = sklearn.neighbors.KernelDensity(bandwidth=0.5, leaf_size=len(data.train))
+    density.fit(data.train)
+    tuner = GridSearchCV(sklearn.neighbors.KNeighborsClassifier(), GRID, cv=2)
+    script = functools.partial(
+        subprocess.run, [sys.executable, "-c", SCRIPT], cwd=scratch, check=True
     )
-    grid = {"n_neighbors": [1, 5, 10, 30, 100], "weights": ["uniform", "distance"]}
-    tuner = GridSearchCV(sklearn.neighbors.KNeighborsClassifier(), grid, cv=2)
     return {
-        "fit": ("FAISS flat, in memory", lambda: flat(data.train)),
-        "restart": (
-            "FAISS flat, unchecked",
-            lambda: faiss.read_index(files[0]).search(data.test[:1], K),
-        ),
-        "predict": ("FAISS flat", search),
-        "neighbours": ("FAISS flat", search),
-        "filter": (
-            "FAISS flat on a copy of those rows",
-            lambda: flat(data.train[tags["part"] == 1]).search(data.test, K),
-        ),
-        "upsert": ("FAISS flat, in memory", lambda: grown.add(data.test[:WRITTEN])),
-        "tune": ("GridSearchCV, 10 settings", lambda: tuner.fit(data.train, data.labels)),
+        "fit": (name, lambda: make(data.train, data.labels, K)),
+        "restart": ("FAISS flat", lambda: faiss.read_index(path).search(data.test[:1], K)),
+        "predict": (name, lambda: fastest.predict(data.test)),
+        "neighbours": (name, lambda: fastest.neighbors(data.test)),
+        "filter": (f"{name}, fitted on those rows", filtered),
+        "upsert": ("FAISS flat", lambda: flat.add(data.test[:WRITTEN])),
+        "tune": ("GridSearchCV", lambda: tuner.fit(data.train, data.labels)),
         "density": ("KernelDensity", lambda: density.score_samples(data.test[:DENSE])),
-        "batch job": (
-            "a FAISS script",
-            lambda: subprocess.run([sys.executable, "-c", SCRIPT, *files], check=True),
-        ),
+        "batch job": ("a FAISS script", script),
     }
 
 
@@ -141,12 +146,16 @@ def compare(data):
             "scikit-learn wrapper": wrapper(data),
             "command line": commands(data, tags, scratch),
         }
-        interfaces["embedded"]["restart"] = functools.partial(restarted, data, scratch / "data")
+        interfaces["embedded"]["restart"] = functools.partial(reopened, data, scratch / "data")
+        interfaces["remote"]["restart"] = functools.partial(restarted, data, scratch / "data")
         title = f"{data.name}: milliseconds, and lead over the peer"
         table = Table(title, "operation", "peer", "its time", *interfaces)
         for operation, (name, peer) in peers(data, tags, scratch).items():
             calls = {title: own[operation] for title, own in interfaces.items() if operation in own}
-            seconds, _ = race(calls | {"peer": peer}, 1 if operation == "tune" else 3)
+            if operation == "tune":  # the peer is too slow to repeat
+                seconds = race(calls, 2)[0] | {"peer": timed(peer)[0]}
+            else:
+                seconds, _ = race(calls | {"peer": peer}, 4)
             cells = (
                 f"{1000 * seconds[n]:,.0f} ({seconds['peer'] / seconds[n]:.2g}x)"
                 if n in seconds

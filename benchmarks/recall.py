@@ -3,9 +3,11 @@
 import functools
 import itertools
 
+import numpy as np
+
 import knnd
 from benchmarks import harness
-from benchmarks.harness import Table, np
+from benchmarks.harness import Table
 
 TARGETS, KS = (0.9, 0.95, 0.99), (1, 10, 100)
 INDEXES = ("scan", "faiss-lsh", "faiss-hnsw", "faiss-ivf")

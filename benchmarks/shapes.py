@@ -24,6 +24,10 @@ class Shape:
     k: int = 10
     classes: int = 2
 
+    def __str__(self):
+        title = f"{self.count:,} x {self.dimensions:,} {self.dtype}, {self.spread}"
+        return title + f", {self.classes:,} classes" * (self.classes > 2)
+
     def data(self):
         random, size = np.random.default_rng(1), (self.count + 10_000, self.dimensions)
         if self.spread == "uniform":
@@ -118,12 +122,7 @@ def main():
     )
     with knnd.embedded() as client:
         for shape in chosen:
-            title = f"{shape.count:,} x {shape.dimensions} {shape.dtype}, {shape.spread}"
-            table.row(
-                title + f", {shape.classes:,} classes" * (shape.classes > 2),
-                shape.k,
-                *leads(shape, client),
-            )
+            table.row(shape, shape.k, *leads(shape, client))
 
 
 if __name__ == "__main__":

@@ -71,8 +71,7 @@ def _keep_in_play(_: Any, staged: Any, queries: Any, before: Any, out: Any) -> A
             return op.lshr(op.add(mask, I64(2**_LANES - 1)), I64(_LANES))  # quicker than comparing
 
         # Survivors are noted in a word and listed afterwards. A branch would mispredict, and a
-        # store
-        # to a place that depends on a comparison would hold up all the loads that follow it.
+        # store to a place that depends on a comparison would hold up the loads that follow it.
         with emit.repeat(op.lshr(op.add(count, I64(63)), I64(6)), [I64(0)]) as (word, kept):
             first = emit.times(word, 64)
             left = op.sub(count, first)
