@@ -48,7 +48,7 @@ def _print_info(info: knnd.ModelInfo) -> None:
         print()
         print_table(
             ["column", "kind", "weight", "treatment"],
-            ((c.name, c.kind, c.weight or None, c.note) for c in columns),
+            ((c.name, c.kind, None if c.kind == "ignored" else c.weight, c.note) for c in columns),
         )
     if len(columns) < len(info.columns):
         print(f"and {len(info.columns) - len(columns):,} columns of numbers")
