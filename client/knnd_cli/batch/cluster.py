@@ -7,7 +7,7 @@ from pathlib import Path
 
 import knnd
 from knnd_cli.batch.job import Job, Workspace, open_input, score_source
-from knnd_cli.files.others import Parquet
+from knnd_cli.files.parquet import Parquet
 from knnd_cli.flags import Connection
 
 

@@ -1,5 +1,6 @@
 """What every kind of input file looks like to the rest of the commands."""
 
+import datetime
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from knnd.names import match_name
 from knnd.values import Array
 from knnd_cli.files.arrow import to_arrow
 
-BATCH_BYTES = 2 << 20
+BATCH_BYTES, BATCH_ROWS = 2 << 20, 16_384
 
 
 @dataclass
@@ -72,3 +73,20 @@ class Source(ABC):
             f"there is no column {show(column)}; {hint}it has "
             f"{show_all(self.names, 20) or 'only points'}"
         )
+
+
+def as_cell(cell: Any) -> str:
+    """A typed cell as it would stand in a CSV file."""
+    if isinstance(cell, str):
+        return cell
+    if isinstance(cell, bool):
+        return str(cell).lower()
+    if isinstance(cell, list):
+        return f"[{','.join(map(as_cell, cell))}]"
+    if isinstance(cell, datetime.timedelta):
+        cell = cell.total_seconds()
+    return (
+        ""
+        if cell is None
+        else str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+    )

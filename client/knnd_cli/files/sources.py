@@ -1,4 +1,4 @@
-"""Opens any input file. A new format is one class and one line here."""
+"""Opens any input file. A new format is one file and one line here."""
 
 import contextlib
 import glob
@@ -17,10 +17,10 @@ from knnd_cli.flags import FileForm
 
 _FORMATS = {
     "delimited.Delimited": ("csv", "tsv", "txt"),
-    "others.Parquet": ("parquet", "pq"),
-    "others.JsonLines": ("jsonl", "ndjson", "json"),
-    "others.Workbook": ("xlsx", "xlsm", "xls", "ods"),
-    "others.Arrays": ("npy", "npz"),
+    "parquet.Parquet": ("parquet", "pq"),
+    "json_lines.JsonLines": ("jsonl", "ndjson", "json"),
+    "workbook.Workbook": ("xlsx", "xlsm", "xls", "ods"),
+    "arrays.Arrays": ("npy", "npz"),
 }
 _BY_ENDING = {ending: path for path, endings in _FORMATS.items() for ending in endings}
 STANDARD_INPUT = "-"

@@ -1,0 +1,56 @@
+"""JSON Lines files: an object on each line."""
+
+import itertools
+import json
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from knnd_cli.files.arrow import strings
+from knnd_cli.files.base import BATCH_ROWS, Batch, Source, as_cell
+from knnd_cli.files.delimited import open_text
+from knnd_cli.flags import FileForm
+
+
+class JsonLines(Source):
+    textual, decimal = True, "."
+
+    def __init__(self, path: Path, form: FileForm, expected: Collection[str]) -> None:
+        self._path, self._encoding = path, form.encoding
+        self.names = list(dict.fromkeys(name for _, row, _ in self._rows() if row for name in row))
+
+    def _rows(self) -> Iterator[tuple[int, dict[str, Any] | None, float]]:
+        size = max(self._path.stat().st_size, 1)
+        decode = json.JSONDecoder(parse_float=str, parse_int=str).decode
+        with open_text(self._path, self._encoding) as (text, raw):
+            for number, line in enumerate(text):
+                if line.strip():
+                    try:
+                        row = decode(line)
+                    except (ValueError, RecursionError):
+                        row = None
+                    yield number, row if isinstance(row, dict) else None, raw.tell() / size
+
+    def place(self, number: int) -> str:
+        return f"line {number + 1}"
+
+    def batches(self) -> Iterator[Batch]:
+        rows = self._rows()
+        for turn in itertools.count():
+            some = list(itertools.islice(rows, BATCH_ROWS // 4))
+            if turn and not some:
+                return
+            good = {number: row for number, row, _ in some if row is not None}
+            yield Batch(
+                {
+                    name: strings([as_cell(row.get(name)) for row in good.values()])
+                    for name in self.names
+                },
+                np.array(list(good), np.int64),
+                some[-1][2] if some else 1.0,
+                broken=[
+                    (self.place(n), "it is not a JSON object") for n, row, _ in some if row is None
+                ],
+            )

@@ -1,0 +1,55 @@
+"""Excel and OpenDocument workbooks."""
+
+import functools
+import itertools
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+import numpy as np
+import python_calamine
+
+from knnd.errors import InvalidInput, show_all
+from knnd_cli.files.arrow import strings
+from knnd_cli.files.base import BATCH_ROWS, Batch, Source, as_cell
+from knnd_cli.files.layout import find_layout, is_blank
+from knnd_cli.flags import FileForm
+
+
+class Workbook(Source):
+    textual = True
+
+    def __init__(self, path: Path, form: FileForm, expected: Collection[str]) -> None:
+        try:
+            with path.open("rb") as file:
+                book = python_calamine.CalamineWorkbook.from_filelike(file)
+            sheet = functools.partial(book.get_sheet_by_name, load_merged_cells=False)
+            filled = (
+                [form.sheet] if form.sheet else [n for n in book.sheet_names if sheet(n).height]
+            )
+            if len(filled) != 1:
+                raise InvalidInput(
+                    f"choose a sheet with --sheet; it has {show_all(book.sheet_names)}"
+                )
+            cells = sheet(filled[0]).to_python(skip_empty_area=False)
+        except python_calamine.CalamineError as error:
+            raise InvalidInput(f"it cannot be read as a workbook: {error}") from None
+        numbered = itertools.islice(
+            enumerate(([*map(as_cell, row)] for row in cells), 1), form.skip_rows, None
+        )
+        records = [record for record in numbered if not is_blank(record[1])]
+        layout = find_layout(records[:400], form, expected)
+        self.names, self._records = layout.names, [r for r in records if r[0] >= layout.first_line]
+        self.decimal = "."
+
+    def batches(self) -> Iterator[Batch]:
+        for first in range(0, max(len(self._records), 1), BATCH_ROWS):
+            some = self._records[first : first + BATCH_ROWS]
+            columns = {
+                name: strings([cells[at] for _, cells in some])
+                for at, name in enumerate(self.names)
+            }
+            yield Batch(
+                columns,
+                np.array([line - 1 for line, _ in some], np.int64),
+                first / max(len(self._records), 1),
+            )
