@@ -43,12 +43,17 @@ def shaped(flat: Array, declared: Any, what: str) -> Array:
     return flat.reshape(shape)
 
 
-def write_tensor(array: Array, message: Any, plain: bool = False) -> None:
+def describe_tensor(array: Array, message: Any) -> None:
     message.shape.extend(array.shape)
+    message.dtype = _NUMBERS[array.dtype]
+
+
+def write_tensor(array: Array, message: Any, plain: bool = False) -> None:
     if plain:
+        message.shape.extend(array.shape)
         message.numbers.extend(array.ravel().tolist())
     else:
-        message.dtype = _NUMBERS[array.dtype]
+        describe_tensor(array, message)
         message.data = array.tobytes()
 
 

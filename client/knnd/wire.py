@@ -6,7 +6,9 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from google.protobuf.message import DecodeError
+from google.protobuf.wrappers_pb2 import UInt64Value
 
 from knnd import packing
 from knnd.errors import InvalidInput
@@ -15,6 +17,8 @@ from knnd.v1 import service_pb2
 
 SERVICE = service_pb2.DESCRIPTOR.services_by_name["KnnService"]
 MAX_MESSAGE_BYTES = 64 << 20
+_LARGE = 1 << 17  # bytes
+_LENGTH_DELIMITED = 2
 
 _PACKED: dict[str, tuple[Callable[[Any, Any, bool], None], Callable[[Any], Any]]] = {
     "Tensor": (packing.write_tensor, packing.read_tensor),
@@ -74,6 +78,30 @@ def read(message: Any, kind: type) -> Any:
         ) from None
 
 
+def _holds_large_matrix(request: Any) -> bool:
+    points = getattr(getattr(request, "rows", request), "points", None)
+    return isinstance(points, np.ndarray) and points.nbytes > _LARGE and points.dtype != object
+
+
+def _field(message: Any, name: str, runs: list[Any]) -> list[Any]:
+    """Some runs of bytes, after the tag and the length that make them one field of a message."""
+    tag = message.DESCRIPTOR.fields_by_name[name].number << 3 | _LENGTH_DELIMITED
+    varints = (UInt64Value(value=n).SerializeToString()[1:] for n in (tag, sum(map(len, runs))))
+    return [*varints, *runs]
+
+
+def _runs(value: Any, message: Any) -> list[Any]:
+    """A serialised message that ends in a view of its matrix. protobuf would copy it four times."""
+    if isinstance(value, np.ndarray):
+        packing.describe_tensor(value, tensor := message.dense)
+        data = _field(tensor, "data", [value.ravel().data.cast("B")])
+        return _field(message, "dense", [tensor.SerializeToString(), *data])
+    name = "rows" if hasattr(value, "rows") else "points"
+    write(vars(value) | {name: None}, message)
+    rest = message.SerializeToString()
+    return [rest, *_field(message, name, _runs(getattr(value, name), getattr(message, name)))]
+
+
 @dataclasses.dataclass(frozen=True)
 class Codec:
     """One direction of one call."""
@@ -85,6 +113,9 @@ class Codec:
 
     def dump(self, value: Any, plain: bool = False) -> bytes:
         message = self.message()
+        if not plain and _holds_large_matrix(value):
+            runs = _runs(value, getattr(message, self.inner) if self.inner else message)
+            return b"".join(_field(message, self.inner, runs) if self.inner else runs)
         write(value, getattr(message, self.inner) if self.inner else message, plain)
         return typing.cast(bytes, message.SerializeToString())
 

@@ -15,6 +15,7 @@ import knnd
 from knnd import messages, wire
 from knnd.v1 import data_pb2 as data
 from knnd.v1 import service_pb2 as pb
+from knnd.values import Rows
 
 FLOAT32 = data.DATA_TYPE_FLOAT32
 GOOD = {"dense": {"dtype": FLOAT32, "shape": [1, 2], "data": bytes(8)}}
@@ -202,6 +203,23 @@ def test_a_long_reply_fits_a_client_with_the_default_limits(call, remote):
     query["points"]["dense"] |= {"shape": [30_000, 1], "data": bytes(120_000)}
     with pytest.raises(grpc.RpcError, match="use StreamQuery"):
         call(messages.QUERY, pb.QueryRequest(**query))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.uint8, np.int64, bool])
+@pytest.mark.parametrize("order", "CF")
+def test_a_large_matrix_is_sent_as_protobuf_itself_would_send_it(dtype, order):
+    points = np.random.default_rng(0).integers(3, size=(3000, 50)).astype(dtype, order)
+    query = messages.QueryRequest("m", points, k=3)
+    rows = Rows(points=points, ids=np.arange(3000))
+    for rpc, request in (
+        (messages.QUERY, query),
+        (messages.STREAM_QUERY, query),
+        (messages.UPSERT, messages.UPSERT.request(model="m", rows=rows)),
+    ):
+        codec = wire.route(rpc).request
+        received = codec.parse(codec.dump(request))
+        wire.write(request, expected := type(received)())
+        assert received == expected
 
 
 def test_an_oversized_row_is_invalid_rather_than_overload(remote):

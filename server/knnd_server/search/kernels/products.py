@@ -10,11 +10,14 @@ from numba import types
 from numba.extending import intrinsic
 
 from knnd.values import Array
+from knnd_server.memory import aligned_copy
 from knnd_server.search.kernels.forms import FORM
 from knnd_server.search.kernels.jit import inner, kernel
 from knnd_server.search.kernels.vectors import F32, Emitter, emitted, vector
 
 _TILE, _LANES = FORM.tile, FORM.lanes
+LINE = 16
+"""Words in a cache line. A register that straddles two takes twice as long to load or store."""
 _ROWS = 6
 _RUN = 48  # terms summed before they join the total; short runs keep the worst error small
 BLOCK = 16 * _ROWS
@@ -31,7 +34,15 @@ def panels(vectors: Array) -> Array:
     padded = np.zeros((-(-len(vectors) // _TILE) * _TILE, vectors.shape[1]), np.float32)
     padded[: len(vectors)] = vectors
     tiled = padded.reshape(len(padded) // _TILE, _TILE, vectors.shape[1])
-    return np.ascontiguousarray(tiled.transpose(0, 2, 1))
+    return aligned_copy(tiled.transpose(0, 2, 1))
+
+
+@kernel
+def lined(rows: int, columns: int) -> Array:
+    """An empty float32 matrix that starts on a cache line. numba's start on any half of one."""
+    room = np.empty(rows * columns + LINE, np.float32)
+    first = LINE - 1 - (np.int64(room.ctypes.data) // 4 - 1) % LINE
+    return room[first : first + rows * columns].reshape(rows, columns)
 
 
 def _accumulate(rows: int) -> Any:
@@ -84,7 +95,7 @@ def multiply(left: Array, right: Array, out: Array) -> None:
 @kernel
 def product(left: Array, right: Array) -> Array:
     """`multiply`, for any number of rows."""
-    out = np.empty((len(left), len(right) * _TILE), np.float32)
+    out = lined(len(left), len(right) * _TILE)
     for first in range(0, len(left), BLOCK):
         multiply(left[first : first + BLOCK], right, out[first : first + BLOCK])
     return out

@@ -11,7 +11,7 @@ from knnd_server.search.kernels import codes, screen
 from knnd_server.search.kernels.coded_products import multiply_roughly
 from knnd_server.search.kernels.jit import inner, kernel
 from knnd_server.search.kernels.placing import FAR, place
-from knnd_server.search.kernels.products import BLOCK, multiply
+from knnd_server.search.kernels.products import BLOCK, LINE, lined, multiply
 from knnd_server.search.kernels.tiles import TILE, Tiles
 from knnd_server.search.kernels.vectors import I32, Emitter, emitted, vector
 
@@ -144,20 +144,20 @@ def prepare(
     frame: tuple[Array, float],
 ) -> Queries:
     (rows, lengths), count, room = asked, len(asked[0]), min(len(asked[0]), BLOCK)
-    words = (codes.stage_start(tiles.edges, effort.stages) + 7) // 8 * 8  # so that the sums align
-    records = np.empty((count, words + TILE), np.float32)
-    to_cells = np.empty((count, len(matrices.centres) * TILE), np.float32)
+    words = (codes.stage_start(tiles.edges, effort.stages) + LINE - 1) // LINE * LINE
+    records = lined(count, words + TILE)
+    to_cells = lined(count, len(matrices.centres) * TILE)
     nearest = np.empty((count, NEAR), np.int32)
     placed = np.zeros((room, max(matrices.plain_edges[-1], tiles.edges[-1])), np.float32)
     turned = (tiles.edges[effort.stages] + TILE - 1) // TILE * TILE
-    heads = np.empty((room, turned), np.float32) if len(matrices.basis) else placed
+    heads = lined(room, turned) if len(matrices.basis) else placed
     plain = np.empty(
         (room, codes.stage_start(matrices.plain_edges, len(matrices.plain_edges) - 1)), np.float32
     )
     everyone = np.empty(room, np.uint32)
     for at in range(room):
         everyone[at] = at
-    work = placed, heads, plain, (everyone, np.empty((room, TILE), np.float32))
+    work = placed, heads, plain, (everyone, lined(room, TILE))
     for first in range(0, count, BLOCK):
         block = slice(first, first + BLOCK)
         squares = place(rows[block], lengths[block], frame[0], frame[1], placed)

@@ -10,6 +10,7 @@ from numba.extending import intrinsic
 from knnd.values import Array
 from knnd_server.search.kernels import codes, screen
 from knnd_server.search.kernels.jit import inlined, inner, kernel
+from knnd_server.search.kernels.products import lined
 from knnd_server.search.kernels.queries import NEAR, Effort, Matrices, Queries, prepare
 from knnd_server.search.kernels.shortlists import Shortlists, close_list, offer, open_lists
 from knnd_server.search.kernels.tiles import TILE, Term, Tiles
@@ -141,11 +142,7 @@ def scan(
             tiles.spreads[cell] * effort.cells if effort.cells < 1 else tiles.radii[cell]
         )
     room = min(count, _VISITORS) + 1
-    scratch = (
-        np.empty(room, np.uint32),
-        np.empty(room, np.uint32),
-        np.empty((room, TILE), np.float32),
-    )
+    scratch = (np.empty(room, np.uint32), np.empty(room, np.uint32), lined(room, TILE))
     visitors = np.empty(count, np.uint32)
     asking = np.empty(count, np.uint32)
     masks = np.empty(count, np.int64)
