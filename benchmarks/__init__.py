@@ -15,3 +15,10 @@ os.environ.pop("OPENBLAS_CORETYPE", None)
 with contextlib.suppress(OSError):
     if "avx512f" in Path("/proc/cpuinfo").read_text():
         os.environ["OPENBLAS_CORETYPE"] = "SkylakeX"
+
+# scikit-learn holds each BLAS that was loaded before its first search to one thread. FAISS's BLAS
+# passes that limit on to OpenMP, which would leave scikit-learn's own search on one core.
+with contextlib.suppress(ImportError):
+    from sklearn.neighbors import NearestNeighbors
+
+    NearestNeighbors(n_neighbors=1, algorithm="brute").fit([[0.0]]).kneighbors([[0.0]])
