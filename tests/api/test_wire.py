@@ -214,7 +214,7 @@ def test_a_large_matrix_is_sent_as_protobuf_itself_would_send_it(dtype, order):
     for rpc, request in (
         (messages.QUERY, query),
         (messages.STREAM_QUERY, query),
-        (messages.UPSERT, messages.UPSERT.request(model="m", rows=rows)),
+        (messages.CREATE_MODEL, messages.CreateModelRequest("m", rows=rows)),
     ):
         codec = wire.route(rpc).request
         received = codec.parse(codec.dump(request))

@@ -19,14 +19,14 @@ OTHERS = NAMES[NAMES.index(FORM.name) + 1 :] + ["avx512-layout"] * (FORM is not 
 
 COMPILE_ONLY = """
 import numba, numpy as np
-from knnd_server.search.kernels import coded_products, forms, grid
+from knnd_server.search.kernels import forms, grid, screen
 
 assert forms.FORM.name == "avx512-vnni"
 
 @numba.njit
 def both(b, f, i, w):
     n = len(b)
-    coded_products.multiply_stage((b, n, n), (f, n, n, i, n), f)
+    screen._keep_in_play((b, n, n, f), (f, n, n, i, n), (f, n), (i, f, i))
     return grid._full_group((w, f), n, w, f, f)
 
 arrays = (np.zeros(1, t) for t in (np.uint8, np.float32, np.int32, np.uint64))

@@ -1,5 +1,6 @@
 """Products of 8-bit codes: a tile's, against those of a list of queries."""
 
+from collections.abc import Callable
 from typing import Any
 
 from numba import types
@@ -9,13 +10,13 @@ from knnd.values import Array
 from knnd_server.search.kernels import codes
 from knnd_server.search.kernels.forms import FORM
 from knnd_server.search.kernels.jit import inner
-from knnd_server.search.kernels.vectors import F32, I16, I32, Emitter, emitted, vector
+from knnd_server.search.kernels.vectors import F32, I16, I32, I64, Emitter, emitted, vector
 
 _TILE, _LANES = FORM.tile, FORM.lanes
 _FLOATS, _INTS = vector(F32, _LANES), vector(I32, _LANES)
 
 
-def _multiply_group(emit: Emitter, tile: Any, steps: Any, stages: list[Any], out: Any) -> None:
+def _multiply_group(emit: Emitter, tile: Any, steps: Any, stages: list[Any]) -> list[Any]:
     openings = [emit.splat(emit.load(each, codes.OPENING, kind=I32), _LANES) for each in stages]
     with emit.repeat(steps, [each for each in openings for _ in (0, 1)]) as (step, sums):
         for word in range(codes.STEP // 4):
@@ -26,69 +27,74 @@ def _multiply_group(emit: Emitter, tile: Any, steps: Any, stages: list[Any], out
                 query = emit.splat(emit.load(stage, *place, kind=I32), _LANES)
                 for half in (0, 1):
                     sums[2 * at + half] = FORM.dot(emit, sums[2 * at + half], points[half], query)
-    for at, total in enumerate(sums):
-        emit.store(total, out, at * _LANES)
+    return sums
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def multiply_stage(_: Any, tile: Any, queries: Any, sums: Any) -> Any:
-    """The integer products of one stage of a tile with some records' codes, as [listed, slot].
-
-    The tile is an array, where its codes start, and their count of columns. The queries are all the
-    records, their length, the word at which the stage starts, a list of records, and its length.
-    """
-
-    def body(emit: Emitter, tile: Any, queries: Any, sums: Any) -> None:
-        op = emit.ir
-        tile_codes, first, width = tile
-        records, stride, start, listed, count = queries
-        tile_codes, steps = emit.at(tile_codes, first), op.udiv(width, emit.index(codes.STEP))
-        records, done = emit.at(records, start), emit.index(0)
-        for group in (FORM.group, *range(FORM.group // 2, 0, -1)):
-            groups = op.udiv(op.sub(count, done), emit.index(group))
-            with emit.repeat(groups, []) as (number, _):
-                at = op.add(done, emit.times(number, group))
-                members = (emit.load(listed, at, member) for member in range(group))
-                stages = [emit.at(records, emit.times(q, stride)) for q in members]
-                _multiply_group(
-                    emit, tile_codes, steps, stages, emit.at(sums, emit.times(at, _TILE))
-                )
-            done = op.add(done, emit.times(groups, group))
-
-    return emitted(types.none(tile, queries, sums), body)
-
-
-def scaled_sums(emit: Emitter, sums: Any, at: Any, scales: list[Any]) -> list[Any]:
-    """One row of what `multiply_stage` wrote, times the points' scales: two float registers."""
-    found = [emit.load(sums, emit.times(at, _TILE), half * _LANES, kind=_INTS) for half in (0, 1)]
+def _scaled(emit: Emitter, sums: Any, scales: Any) -> Any:
     if FORM.halves:
         ones = vector(I16, 2 * _LANES)([1] * 2 * _LANES)
-        found = [emit.call("llvm.x86.avx2.pmadd.wd", _INTS, emit.view(s, I16), ones) for s in found]
-    return [
-        emit.ir.fmul(emit.ir.sitofp(s, _FLOATS), by) for s, by in zip(found, scales, strict=True)
-    ]
+        sums = emit.call("llvm.x86.avx2.pmadd.wd", _INTS, emit.view(sums, I16), ones)
+    return emit.ir.fmul(emit.ir.sitofp(sums, _FLOATS), scales)
 
 
-def halves(emit: Emitter, pointer: Any, offset: Any) -> list[Any]:
-    """A float for each slot of a tile, in two registers."""
-    return [emit.load(pointer, offset, half * _LANES, kind=_FLOATS) for half in (0, 1)]
+def multiply_stage(
+    emit: Emitter, tile: Any, queries: Any, scratch: Any, use: Callable[[Any, Any, list[Any]], None]
+) -> None:
+    """Multiplies one stage of a tile by the codes of some records.
+
+    The tile is an array, where its codes start, their count of columns, and the stage's terms. The
+    queries are all the records, their length, the word at which the stage starts, a list of
+    records, and its length. `use` is given each place in the list, the record there, and its
+    products times the points' scales.
+    """
+    op, (tile_codes, first, width, staged) = emit.ir, tile
+    records, stride, start, listed, count = queries
+    tile_codes, steps = emit.at(tile_codes, first), op.udiv(width, I64(codes.STEP))
+    scales, done = halves(emit, staged, codes.SCALE * _TILE), I64(0)
+
+    def record(at: Any) -> Any:
+        return emit.at(records, emit.times(emit.load(listed, at), stride))
+
+    def finish(at: Any, own: Any, sums: list[Any]) -> None:
+        use(at, own, [_scaled(emit, *pair) for pair in zip(sums, scales, strict=True)])
+
+    def set_aside(at: Any, _: Any, sums: list[Any]) -> None:
+        for half, total in enumerate(sums):
+            emit.store(total, scratch, emit.times(at, _TILE), half * _LANES)
+
+    for group in (FORM.group, *range(FORM.group // 2, 0, -1)):
+        groups = op.udiv(op.sub(count, done), I64(group))
+        with emit.repeat(groups, []) as (number, _):
+            places = [op.add(op.add(done, emit.times(number, group)), I64(n)) for n in range(group)]
+            members = list(map(record, places))
+            sums = _multiply_group(emit, tile_codes, steps, [emit.at(m, start) for m in members])
+            for n in range(group):
+                (finish if FORM.roomy else set_aside)(places[n], members[n], sums[2 * n :][:2])
+        done = op.add(done, emit.times(groups, group))
+    if not FORM.roomy:
+        with emit.repeat(count, []) as (at, _):
+            finish(at, record(at), halves(emit, scratch, emit.times(at, _TILE), _INTS))
+
+
+def halves(emit: Emitter, pointer: Any, offset: Any, kind: Any = _FLOATS) -> list[Any]:
+    """A word for each slot of a tile, in two registers."""
+    return [emit.load(pointer, offset, half * _LANES, kind=kind) for half in (0, 1)]
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def _add_scaled(_: Any, staged: Any, queries: Any, sums: Any, out: Any) -> Any:
-    def body(emit: Emitter, staged: Any, queries: Any, sums: Any, out: Any) -> None:
-        (records, stride, start, _, count), (totals, spacing, first) = queries, out
-        scales = halves(emit, staged, codes.SCALE * _TILE)
-        with emit.repeat(count, []) as (q, _):
-            scale = emit.splat(
-                emit.load(records, emit.times(q, stride), start, codes.SCALE), _LANES
-            )
-            own = emit.at(totals, emit.times(q, spacing), first)
-            pairs = zip(scaled_sums(emit, sums, q, scales), halves(emit, own, 0), strict=True)
-            for half, (product, total) in enumerate(pairs):
-                emit.store(emit.math("fmuladd", product, scale, total), own, half * _LANES)
+def _add_stage(_: Any, tile: Any, queries: Any, scratch: Any, out: Any) -> Any:
+    def body(emit: Emitter, tile: Any, queries: Any, scratch: Any, out: Any) -> None:
+        start, (totals, spacing, first) = queries[2], out
 
-    return emitted(types.none(staged, queries, sums, out), body)
+        def add(q: Any, record: Any, products: list[Any]) -> None:
+            scale = emit.splat(emit.load(record, start, codes.SCALE), _LANES)
+            own = emit.at(totals, emit.times(q, spacing), first)
+            for half, total in enumerate(halves(emit, own, 0)):
+                emit.store(emit.math("fmuladd", products[half], scale, total), own, half * _LANES)
+
+        multiply_stage(emit, tile, queries, scratch, add)
+
+    return emitted(types.none(tile, queries, scratch, out), body)
 
 
 @inner
@@ -113,5 +119,5 @@ def multiply_roughly(
         queries = records, records.shape[1], codes.stage_start(edges, stage), everyone, count
         for tile in range(out.shape[1] // _TILE):
             start = (first * staged.shape[1] + tile * width) * _TILE
-            multiply_stage((vector_codes, start, width), queries, sums)
-            _add_scaled(staged[stage, tile], queries, sums, (out, out.shape[1], tile * _TILE))
+            own = vector_codes, start, width, staged[stage, tile]
+            _add_stage(own, queries, sums, (out, out.shape[1], tile * _TILE))

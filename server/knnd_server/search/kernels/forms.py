@@ -27,6 +27,10 @@ class Form:
     """Adds unsigned point codes times signed query codes to the running sums."""
     differences: Step
     """Adds the absolute differences of each eight unsigned bytes to a 64-bit lane."""
+    roomy: bool = False
+    """Whether there are registers enough to use a group's sums at once. If not, a second loop does
+    it: after each group's products, its long chain of steps would stall the next.
+    """
     halves: bool = False
     """Whether `dot` sums in two 16-bit halves of each lane, which limits the size of the codes."""
 
@@ -83,6 +87,7 @@ FORMS = (
         frozenset({"avx512vnni", "avx512bw"}),
         lanes=16,
         group=6,
+        roomy=True,
         dot=_dot_vnni,
         differences=_differences_x86("llvm.x86.avx512.psad.bw.512"),
     ),

@@ -63,9 +63,9 @@ def _visit(
     queries: Queries,
     allowed: Array,
     lists: Shortlists,
-    scratch: tuple[Array, Array, Array],
+    scratch: tuple[Array, Array, Array, Array],
 ) -> None:
-    (entering, live, sums), records = scratch, queries.records
+    (entering, live, sums, masks), records = scratch, queries.records
     believed = np.float32(effort.errors)
     stages, depth = effort.stages, 1
     last_tail = codes.stage_start(tiles.edges, stages - 1) + codes.TAIL
@@ -89,7 +89,7 @@ def _visit(
                 if first == 0:
                     _fetch(tiles, tile + _AHEAD, depth)
                 lasting, depth = screen.screen_tile(
-                    tiles, tile, stages, records, entering, np.int64(count), (live, sums)
+                    tiles, tile, stages, records, entering, np.int64(count), (live, sums, masks)
                 )
                 points = tiles.terms[tile], tiles.staged[stages - 1, tile], believed
                 rows = tiles.rows[tile]
@@ -142,7 +142,12 @@ def scan(
             tiles.spreads[cell] * effort.cells if effort.cells < 1 else tiles.radii[cell]
         )
     room = min(count, _VISITORS) + 1
-    scratch = (np.empty(room, np.uint32), np.empty(room, np.uint32), lined(room, TILE))
+    scratch = (
+        np.empty(room, np.uint32),
+        np.empty(room, np.uint32),
+        lined(room, TILE),
+        np.empty(room + screen.RUN, np.int16),
+    )
     visitors = np.empty(count, np.uint32)
     asking = np.empty(count, np.uint32)
     masks = np.empty(count, np.int64)

@@ -21,30 +21,29 @@ from numba.extending import intrinsic
 
 from knnd.values import Array
 from knnd_server.search.kernels import codes
-from knnd_server.search.kernels.coded_products import halves, multiply_stage, scaled_sums
+from knnd_server.search.kernels.coded_products import halves, multiply_stage
 from knnd_server.search.kernels.forms import FORM
 from knnd_server.search.kernels.jit import inlined
 from knnd_server.search.kernels.shortlists import OFFERED
 from knnd_server.search.kernels.tiles import Term, Tiles
-from knnd_server.search.kernels.vectors import F32, I64, Emitter, emitted, vector
+from knnd_server.search.kernels.vectors import F32, I16, I64, Emitter, emitted, vector
 
 # The words that open a query's record. Its last words are its partial sums for the present tile.
 LIMIT, TO_CELL, ERROR, ROUNDING = range(codes.HEAD)
 
+RUN = 32
+"""How many queries' masks are read at once."""
 _TILE, _LANES = FORM.tile, FORM.lanes
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def _keep_in_play(_: Any, staged: Any, queries: Any, before: Any, out: Any) -> Any:
-    """Adds a stage to the partial sums, and lists the queries still in play. Returns their count.
+def _keep_in_play(_: Any, tile: Any, queries: Any, before: Any, out: Any) -> Any:
+    """Adds a stage to the partial sums. Lists the queries still in play, and counts them."""
 
-    A loop of its own: after each group's products, its long chain of steps would stall the next.
-    """
-
-    def body(emit: Emitter, staged: Any, queries: Any, before: Any, out: Any) -> Any:
-        op, (records, stride, start, listed, count) = emit.ir, queries
-        (bases, opening), (live, sums) = before, out
-        scales, tails = (halves(emit, staged, term * _TILE) for term in (codes.SCALE, codes.TAIL))
+    def body(emit: Emitter, tile: Any, queries: Any, before: Any, out: Any) -> Any:
+        op, (_, stride, start, listed, count) = emit.ir, queries
+        (bases, opening), (live, sums, masks) = before, out
+        tails = halves(emit, tile[3], codes.TAIL * _TILE)
 
         def less(values: list[Any], factors: list[Any], factor: Any) -> list[Any]:
             by = emit.splat(factor, _LANES)
@@ -53,38 +52,37 @@ def _keep_in_play(_: Any, staged: Any, queries: Any, before: Any, out: Any) -> A
                 for v, f in zip(values, factors, strict=True)
             ]
 
-        def in_play(at: Any) -> Any:
-            """As 1 or 0."""
-            record = emit.at(records, emit.times(emit.load(listed, at), stride))
+        def judge(at: Any, record: Any, products: list[Any]) -> None:
             partials = emit.at(record, stride, -_TILE)
             results = less(
                 halves(emit, op.select(op.icmp_signed("!=", opening, I64(0)), bases, partials), 0),
-                scaled_sums(emit, sums, at, scales),
+                products,
                 emit.load(record, start, codes.SCALE),
             )
             for half, partial in enumerate(results):
                 emit.store(partial, partials, half * _LANES)
             least = emit.smaller(*less(results, tails, emit.load(record, start, codes.TAIL)))
-            mask = emit.bits(
-                op.fcmp_ordered("<=", least, emit.splat(emit.load(record, LIMIT), _LANES))
-            )
-            return op.lshr(op.add(mask, I64(2**_LANES - 1)), I64(_LANES))  # quicker than comparing
+            limit = emit.splat(emit.load(record, LIMIT), _LANES)
+            emit.store(op.trunc(emit.bits(op.fcmp_ordered("<=", least, limit)), I16), masks, at)
 
-        # Survivors are noted in a word and listed afterwards. A branch would mispredict, and a
-        # store to a place that depends on a comparison would hold up the loads that follow it.
-        with emit.repeat(op.lshr(op.add(count, I64(63)), I64(6)), [I64(0)]) as (word, kept):
-            first = emit.times(word, 64)
-            left = op.sub(count, first)
-            size = op.select(op.icmp_signed("<", left, I64(64)), left, I64(64))
-            with emit.repeat(size, [I64(0)]) as (bit, flags):
-                flags[0] = op.or_(flags[0], op.shl(in_play(op.add(first, bit)), bit))
-            with emit.each_bit(flags[0], kept) as (bit, places):
+        multiply_stage(emit, tile, queries, sums, judge)
+
+        # Survivors are listed afterwards. A branch would mispredict, and a store to a place that
+        # depends on a comparison would hold up the loads that follow it.
+        with emit.repeat(op.udiv(op.add(count, I64(RUN - 1)), I64(RUN)), [I64(0)]) as (word, kept):
+            first = emit.times(word, RUN)
+            run = emit.load(masks, first, kind=vector(I16, RUN))
+            size = op.sub(count, first)
+            size = op.select(op.icmp_signed("<", size, I64(RUN)), size, I64(RUN))
+            flags = emit.bits(op.icmp_signed("!=", run, run.type(None)))
+            flags = op.and_(flags, op.sub(op.shl(I64(1), size), I64(1)))
+            with emit.each_bit(flags, kept) as (bit, places):
                 emit.store(emit.load(listed, first, bit), live, places[0])
                 places[0] = op.add(places[0], I64(1))
             kept[0] = places[0]
         return kept[0]
 
-    return emitted(types.int64(staged, queries, before, out), body)
+    return emitted(types.int64(tile, queries, before, out), body)
 
 
 @inlined
@@ -95,21 +93,19 @@ def screen_tile(
     records: Array,
     visitors: Array,
     count: Any,
-    out: tuple[Array, Array],
+    out: tuple[Array, Array, Array],
 ) -> tuple[int, int]:
     """Runs the visiting queries through a tile's stages: how many last, and how many stages ran.
 
-    `out` gets the lasting queries, and has room for a stage's products.
+    `out` gets the lasting queries, and has room for a stage's products and masks.
     """
     listed, bases = visitors, tiles.terms[tile, Term.BASE.value]
     for stage in range(stages):
         first, width = tiles.edges[stage], tiles.edges[stage + 1] - tiles.edges[stage]
         queries = records, records.shape[1], codes.stage_start(tiles.edges, stage), listed, count
         start = first * tiles.rows.size + tile * _TILE * width
-        multiply_stage((tiles.codes, start, width), queries, out[1])
-        count = _keep_in_play(
-            tiles.staged[stage, tile], queries, (bases, np.int64(stage == 0)), out
-        )
+        own = tiles.codes, start, width, tiles.staged[stage, tile]
+        count = _keep_in_play(own, queries, (bases, np.int64(stage == 0)), out)
         if count == 0:
             return 0, stage + 1
         listed = out[0]
