@@ -19,7 +19,7 @@ from knnd_server.search.indexes.basis import stages_for
 from knnd_server.search.indexes.tiling import narrowed, tile_points
 from knnd_server.search.kernels.queries import Matrices
 from knnd_server.search.kernels.scan import scan
-from knnd_server.search.kernels.tiles import Tiles
+from knnd_server.search.kernels.tiles import TILE, Tiles
 from knnd_server.search.points import Frame, Points
 
 _WORTH_NARROWING = 128  # queries
@@ -45,7 +45,8 @@ class ScanIndex(Screen, Rough):
         if saved is None:
             self._frame = points.frame
             # Small cells waste slots, but let approximate search skip more.
-            cells = round(math.sqrt(len(points)) * (1.7 if recipe.approximate else 0.9))
+            factor, least = (1.7, 96) if recipe.approximate else (0.9, 6 * TILE)
+            cells = min(round(factor * math.sqrt(len(points))), len(points) // least)
             self.tiles, self._matrices, self._basis_shares = tile_points(points, cells)
         else:
             self._frame = Frame(np.array(saved["centre"]), saved["scale"].item())

@@ -77,10 +77,7 @@ def _coded(shared: dict[str, Any], vectors: Array, edges: Array) -> tuple[Array,
 
 
 def tile_points(points: Points, cell_count: int) -> tuple[Tiles, Matrices, Array]:
-    """Also gives the share of the variance that lies before each edge of a stage.
-
-    There are fewer cells than asked for where they would be too small.
-    """
+    """Also gives the share of the variance that lies before each edge of a stage."""
     frame, count = points.frame, len(points)
     most_sampled = max(_SAMPLE_VALUES // points.dimensions, 64)
     chosen = choose_basis(frame.place(points.sample(min(16384, most_sampled)))[0], count)
@@ -93,7 +90,7 @@ def tile_points(points: Points, cell_count: int) -> tuple[Tiles, Matrices, Array
 
     centre_edges = edges[: stages_for(chosen.shares, _LOCATED) + 1]
     located = int(centre_edges[-1])
-    cell_count = max(min(cell_count, count // (6 * TILE), most_sampled // 16), 1)
+    cell_count = max(min(cell_count, most_sampled // 16), 1)
     sample = points.sample(min(48 * cell_count, most_sampled), seed=1)
     parts = POOL.map_blocks(
         lambda b: heads_of(sample[b])[0][:, :located], len(sample), points.block
