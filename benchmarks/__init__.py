@@ -16,6 +16,17 @@ with contextlib.suppress(OSError):
     if "avx512f" in Path("/proc/cpuinfo").read_text():
         os.environ["OPENBLAS_CORETYPE"] = "SkylakeX"
 
+if os.environ.get("HOLD_TO_AVX2"):  # scikit-learn-intelex has no such switch, and is left free
+    os.environ |= {
+        "NUMBA_CPU_NAME": "haswell",
+        "NUMBA_CPU_FEATURES": "+avx2,+fma,+popcnt,+bmi,+bmi2",
+        "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
+        "OPENBLAS_CORETYPE": "Haswell",
+        "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+        "ATEN_CPU_CAPABILITY": "avx2",
+        "FAISS_SIMD_LEVEL": "AVX2",
+    }
+
 # scikit-learn holds each BLAS that was loaded before its first search to one thread. FAISS's BLAS
 # passes that limit on to OpenMP, which would leave scikit-learn's own search on one core.
 with contextlib.suppress(ImportError):

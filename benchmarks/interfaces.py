@@ -20,12 +20,12 @@ from benchmarks.exact_peers import exact_peers, makers
 from benchmarks.harness import Table, command, race, timed
 from knnd.sklearn import KNeighborsClassifier
 
-K, WRITTEN, DENSE = 10, 1000, 100
+K, WRITTEN, DENSE, JOB = 10, 1000, 100, 100_000
 GRID = {"n_neighbors": [1, 5, 10, 30, 100], "weights": ["uniform", "distance"]}
 SCRIPT = """
 import faiss, numpy as np
 index, labels = faiss.read_index("flat"), np.load("y.npy")
-votes = labels[index.search(np.load("test.npy"), 10)[1]]
+votes = labels[index.search(np.load("job.npy"), 10)[1]]
 np.savetxt("out.csv", [np.bincount(row).argmax() for row in votes], "%d")
 """
 
@@ -66,6 +66,7 @@ def commands(data, tags, scratch):
     np.savez(scratch / "train.npz", x=data.train, y=data.labels, **tags)
     np.savez(scratch / "more.npz", x=data.test[:WRITTEN], y=data.test_labels[:WRITTEN])
     np.save(scratch / "test.npy", data.test)
+    np.save(scratch / "job.npy", np.resize(data.test, (JOB, data.test.shape[1])))
     np.save(scratch / "one.npy", data.test[:1])
 
     def line(text):
@@ -85,7 +86,7 @@ def commands(data, tags, scratch):
         "neighbours": line("neighbors m test.npy -o out.csv"),
         "filter": line("predict m test.npy --where part=1"),
         "upsert": line("upsert written more.npz"),
-        "batch job": line("predict m test.npy -o out.csv"),
+        "batch job": line("predict m job.npy -o out.csv"),
     }
 
 
