@@ -109,12 +109,18 @@ def timed(work):
 
 
 def race(contenders, rounds=3):
-    """Each one's best time and last result. They take turns, so that noise falls on all alike."""
+    """Each one's best time and last result. They take turns, so that noise falls on all alike.
+
+    Brief work runs up to four times a turn, since its first run also pays for waking the cores.
+    """
     best, results = dict.fromkeys(contenders, float("inf")), {}
     for _ in range(rounds):
         for name, work in contenders.items():
-            seconds, results[name] = timed(work)
-            best[name] = min(best[name], seconds)
+            for _ in range(4):
+                seconds, results[name] = timed(work)
+                best[name] = min(best[name], seconds)
+                if seconds > 0.1:
+                    break
             # OpenMP and BLAS threads spin for a while after a call.
             time.sleep(0.1 if seconds > 0.003 else 0.02)
     return best, results
