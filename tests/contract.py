@@ -32,9 +32,9 @@ def check_bounds(index, queries, true, k, allowed):
     if queries.metric.name == "cosine":
         true = np.sqrt(2 * true)
     passing = true.shape[1] if allowed is None else int(allowed.sum())
-    width = min(index.width(k, passing / true.shape[1]), passing - 1)
-    if width <= k:
+    if passing <= k + 1:  # the engine asks no index then
         return
+    width = min(index.width(k, passing / true.shape[1]), passing - 1)
     found = index.candidates(queries, k, width, EVERY_ROW if allowed is None else frozen(allowed))
     slack = 1 + 1e-10
     for q, distances in enumerate(true):
