@@ -17,7 +17,7 @@ from sklearn.model_selection import GridSearchCV
 import knnd
 from benchmarks import harness
 from benchmarks.exact_peers import exact_peers, makers
-from benchmarks.harness import Table, command, race, timed
+from benchmarks.harness import Table, command, race, timed, times
 from knnd.sklearn import KNeighborsClassifier
 
 K, WRITTEN, DENSE, JOB = 10, 1000, 100, 100_000
@@ -158,7 +158,7 @@ def compare(data):
             else:
                 seconds, _ = race(calls | {"peer": peer}, 4)
             cells = (
-                f"{1000 * seconds[n]:,.0f} ({seconds['peer'] / seconds[n]:.2g}x)"
+                f"{1000 * seconds[n]:,.0f} ({times(seconds['peer'] / seconds[n])})"
                 if n in seconds
                 else ""
                 for n in interfaces

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -86,7 +87,9 @@ class Pool:
                 for _ in waiting:  # after a failure, leave the others nothing to start
                     pass
 
-        helping = [self._helpers.submit(drain) for _ in range(sharers - 1)]
+        # A cancelled task stays queued until a helper is free, and must not keep the work's arrays.
+        task = weakref.proxy(drain)
+        helping = [self._helpers.submit(task) for _ in range(sharers - 1)]
         try:
             drain()
         finally:
