@@ -68,6 +68,14 @@ def check_points(build, metric, points, queries, k, allowed=None):
     alone = search(stored, index, asked[:1], k, allowed)
     assert np.array_equal(alone.rows, found.rows[:1]), "the batch changed the answer"
     assert np.array_equal(alone.distances, found.distances[:1])
+    if found.rows.size:
+        ranks = np.arange(len(asked)) % found.rows.shape[1]
+        within = found.distances[np.arange(len(asked)), ranks]
+        within = within * np.resize([1, 1, 0.9, 1, 0, 1.5, 1], len(asked))
+        near = search(stored, index, asked, k, allowed, within=within)
+        needed = (found.distances <= within[:, None]) | np.isfinite(near.distances)
+        assert np.array_equal(near.rows[needed], found.rows[needed]), "a limit changed the answer"
+        assert np.array_equal(near.distances[needed], found.distances[needed])
 
 
 def check_shape(build, metric, shape, examples, largest=3000):

@@ -76,6 +76,19 @@ def test_heavily_copied_points_are_searched_without_their_spare_copies(client, m
     assert len(searcher._copies.thinned(8).rows) == 27 * 8
 
 
+@pytest.mark.parametrize("spread", [1.0, 1e-13])
+def test_later_points_are_found_within_the_reach_of_earlier_ones(client, spread):
+    """With the small spread, the queries are too far out for the later points' index."""
+    random = np.random.default_rng(0)
+    earlier, later, queries = (random.normal(size=(count, 40)) for count in (3000, 600, 50))
+    model = client.fit("m", earlier, k=5)
+    model.upsert(later * spread)
+    found = model.neighbors(queries)
+    assert len(client._transport.catalog.get("m").version.parts) > 1 and (found.ids >= 3000).any()
+    true = oracle.distances(np.vstack([earlier, later * spread]), queries)
+    oracle.assert_neighbors(found.ids, found.distances, true, 5)
+
+
 def test_faiss_flat_is_exact_on_its_lossy_batch_formula():
     random = np.random.default_rng(0)
     both = awkward.far_clusters(random, 2500, 200).astype(np.float32)

@@ -125,13 +125,16 @@ class Segment:
         k: int,
         allowed: Array | None,
         recall: float | None,
-    ) -> Callable[[], Found]:
-        """Begins a search, and returns what finishes it. Segments elsewhere work in between."""
+    ) -> Callable[[Array], Found]:
+        """Begins a search, and returns what finishes it, given how far each query need look.
+
+        Segments elsewhere work in between.
+        """
         if self.searcher is None and len(queries) >= _WORTH_AN_INDEX:
             self.build_index(settings, always=len(queries) * len(self) >= _WORTH_A_SMALL_INDEX)
         if (searcher := self.searcher) is None:
-            return lambda: search(self.points, None, queries, k, allowed)
-        return lambda: searcher.search(queries, k, allowed, recall)
+            return lambda within: search(self.points, None, queries, k, allowed, within=within)
+        return lambda within: searcher.search(queries, k, allowed, recall, within)
 
     @cached_property
     def _by_id(self) -> tuple[Column, Array]:

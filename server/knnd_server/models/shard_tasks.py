@@ -14,6 +14,7 @@ from knnd_server.models.schema import Schema
 from knnd_server.models.segment import Segment
 from knnd_server.models.segment_files import cache_index, restore_index, segment_from
 from knnd_server.search.engine import Found
+from knnd_server.search.indexes.base import ANY_DISTANCE
 from knnd_server.search.sparse_points import AnyPoints
 from knnd_server.search.threads import POOL
 from knnd_server.store import tables
@@ -69,7 +70,7 @@ def search(
         if allowed_bits is None
         else np.unpackbits(allowed_bits, count=len(segment)).view(np.bool_)
     )
-    return segment.searching(shard.schema.settings, queries[:], k, allowed, recall)()
+    return segment.searching(shard.schema.settings, queries[:], k, allowed, recall)(ANY_DISTANCE)
 
 
 def expected_recall(shard: Shard) -> float | None:

@@ -74,10 +74,10 @@ class FarSegment(Segment):
         k: int,
         allowed: Array | None,
         recall: float | None,
-    ) -> Callable[[], Found]:
+    ) -> Callable[[Array], Found]:
         shard, bits = self.shard(), None if allowed is None else np.packbits(allowed)
         future = self._cluster.submit(shard_tasks.search, shard, queries, k, bits, recall)
-        return lambda: self._cluster.result(
+        return lambda within: self._cluster.result(
             future, lambda waited: waited > _LOADING_SECONDS and not shard.done()
         )
 

@@ -15,6 +15,7 @@ from knnd_server.models.segment import Segment
 from knnd_server.models.tags import Test
 from knnd_server.predict.votes import Neighborhoods
 from knnd_server.search.engine import Found
+from knnd_server.search.indexes.base import ANY_DISTANCE
 from knnd_server.search.sparse_points import AnyPoints
 from knnd_server.store.manifest import Counters
 
@@ -97,7 +98,11 @@ class Version:
             part.segment.searching(settings, queries, k, part.allowed(tests), recall)
             for part in self.parts
         ]
-        return Found.merge([finish() for finish in begun], self.starts, k)
+        found = [begun[0](ANY_DISTANCE)]
+        # Later parts are smaller, and need look no farther than the first one's k-th neighbour.
+        full = len(begun) > 1 and found[0].rows.shape[1] == k
+        within = found[0].distances[:, -1].copy() if full else ANY_DISTANCE
+        return Found.merge(found + [finish(within) for finish in begun[1:]], self.starts, k)
 
     def gather(self, rows: Array, field: Callable[[Segment], Array | None]) -> Array:
         """A per-row field of the segments, for row numbers of any shape."""

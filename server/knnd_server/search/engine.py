@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from knnd.values import Array
-from knnd_server.search.indexes.base import EVERY_ROW, Candidates, Index, Screen
-from knnd_server.search.kernels.refine import refine
+from knnd_server.search.indexes.base import ANY_DISTANCE, EVERY_ROW, Candidates, Index, Screen
+from knnd_server.search.kernels.refine import reaches, refine
 from knnd_server.search.points import frozen
 from knnd_server.search.sparse_points import AnyPoints
 from knnd_server.search.threads import POOL
@@ -54,11 +54,13 @@ def search(
     k: int,
     allowed: Array | None,
     rough: Index | None = None,
+    within: Array = ANY_DISTANCE,
 ) -> Found:
     """The min(k, allowed rows) nearest of the points. Equal distances go to the earlier row.
 
     With no index, every allowed row is refined. With a `rough` one, its candidates are taken on
-    trust, and the exact index serves only the queries for which it finds too few.
+    trust, and the exact index serves only the queries for which it finds too few. Rows farther
+    than a query's `within` may be left out, and their places filled with an infinite distance.
     """
     passing = len(points) if allowed is None else int(np.count_nonzero(allowed))
     k = min(k, passing)
@@ -68,7 +70,7 @@ def search(
         fallback = None if passing * _FEW_PASS < len(points) else index
         index = index.narrowed(allowed, passing, len(queries)) or fallback
     mask = EVERY_ROW if allowed is None else frozen(allowed)
-    return _Search(points, index, k, mask, passing).run(queries, rough, 1)
+    return _Search(points, index, k, mask, passing).run(queries, rough, 1, within)
 
 
 @dataclass(slots=True)
@@ -79,7 +81,7 @@ class _Search:
     allowed: Array
     passing: int
 
-    def run(self, queries: AnyPoints, rough: Index | None, widened: int) -> Found:
+    def run(self, queries: AnyPoints, rough: Index | None, widened: int, within: Array) -> Found:
         index = rough or self.exact
         width = widened * index.width(self.k, self.passing / len(self.points)) if index else self.k
         if widened == 1 and isinstance(index, Screen):  # it fills only the room that it needs
@@ -89,18 +91,19 @@ class _Search:
 
         found = Found(np.empty((len(queries), self.k), np.int64), np.empty((len(queries), self.k)))
 
-        def settle(block: AnyPoints, out: Found) -> None:
-            unsettled = self._attempt(index, block, width, widened, out)
+        def settle(block: AnyPoints, within: Array, out: Found) -> None:
+            unsettled = self._attempt(index, block, width, widened, within, out)
             if index and len(unsettled):
                 # Widths grow geometrically, so even a sea of equal distances costs linear time.
-                wider = self.run(block[unsettled], None, 1 if rough else widened * _WIDENING)
+                widening = 1 if rough else widened * _WIDENING
+                wider = self.run(block[unsettled], None, widening, ANY_DISTANCE)
                 out.rows[unsettled], out.distances[unsettled] = wider.rows, wider.distances
 
         if len(queries) == 1:
-            settle(queries, found)
+            settle(queries, within, found)
             return found
         POOL.map_blocks(
-            lambda block: settle(queries[block], found[block]),
+            lambda block: settle(queries[block], within[block], found[block]),
             len(queries),
             most=max(min(index.block, index.room // width), 1) if index else len(queries),
             least=max(min(_THREAD_WORK // self.points.size, 128), 8 if rough else 1),
@@ -109,7 +112,13 @@ class _Search:
         return found
 
     def _attempt(
-        self, index: Index | None, queries: AnyPoints, width: int, widened: int, out: Found
+        self,
+        index: Index | None,
+        queries: AnyPoints,
+        width: int,
+        widened: int,
+        within: Array,
+        out: Found,
     ) -> Array:
         """Fills `out`, and returns the queries whose answers are not proven."""
         if index is None:
@@ -117,19 +126,26 @@ class _Search:
                 np.flatnonzero(self.allowed) if len(self.allowed) else np.arange(len(self.points))
             )
             everything = Candidates(rows.astype(np.int32)[None], np.array([np.inf]))
-            return self._refine(queries, everything, out)
+            return self._refine(queries, everything, within, out)
         # An index can take two categories for one, and so think k rows nearer than they are.
         k = self.k * widened if self.points.metric.heights else self.k
-        candidates = index.candidates(queries.plain(), k, width, self.allowed)
+        if len(within):
+            radii = reaches(self.points.metric.rule[0], within)
+            candidates = index.candidates_within(queries.plain(), k, width, self.allowed, radii)
+        else:
+            candidates = index.candidates(queries.plain(), k, width, self.allowed)
         if not index.own_threads:
-            return self._refine(queries, candidates, out)
+            return self._refine(queries, candidates, within, out)
 
         def refine_block(block: slice) -> Array:
-            return self._refine(queries[block], candidates[block], out[block]) + int(block.start)
+            pending = self._refine(queries[block], candidates[block], within[block], out[block])
+            return pending + int(block.start)
 
         return np.concatenate(POOL.map_blocks(refine_block, len(queries), len(queries), 256))
 
-    def _refine(self, queries: AnyPoints, candidates: Candidates, out: Found) -> Array:
+    def _refine(
+        self, queries: AnyPoints, candidates: Candidates, within: Array, out: Found
+    ) -> Array:
         points = self.points
         return refine(
             points.metric.rule,
@@ -138,6 +154,7 @@ class _Search:
             queries.scratch,
             candidates.operand,
             self.allowed,
+            within,
             out.rows,
             out.distances,
         )

@@ -8,7 +8,7 @@ from knnd_server.search import indexes
 from knnd_server.search.calibration import Calibration, hold_out
 from knnd_server.search.copies import Copies
 from knnd_server.search.engine import Found, search
-from knnd_server.search.indexes.base import Effort, Index, Rough, State
+from knnd_server.search.indexes.base import ANY_DISTANCE, Effort, Index, Rough, State
 from knnd_server.search.points import Points
 from knnd_server.search.sparse_points import AnyPoints
 
@@ -82,14 +82,19 @@ class Searcher:
         return (choice.effort, choice.k) if choice else (None, k)
 
     def search(
-        self, queries: AnyPoints, k: int, allowed: Array | None, recall: float | None
+        self,
+        queries: AnyPoints,
+        k: int,
+        allowed: Array | None,
+        recall: float | None,
+        within: Array = ANY_DISTANCE,
     ) -> Found:
         """With no recall, at the model's own setting."""
         if self._copies and allowed is None and (thinned := self._copies.thinned(k)):
             return thinned.search(queries, k)
         effort, wanted = self._effort(self._rough, k, allowed, recall) if self._rough else (None, k)
         rough = self._rough.at(effort, wanted) if self._rough and effort else None
-        found = search(self._points, self._exact, queries, wanted, allowed, rough)
+        found = search(self._points, self._exact, queries, wanted, allowed, rough, within)
         if wanted == k:
             return found
         return Found(found.rows[:, :k].copy(), found.distances[:, :k].copy())

@@ -14,6 +14,7 @@ State = dict[str, Array]
 Effort = tuple[float, ...]
 """How hard an approximate index looks. What the numbers mean is its own affair."""
 EVERY_ROW = frozen(np.empty(0, np.bool_))
+ANY_DISTANCE = np.empty(0)
 _NO_BOUNDS = np.empty((1, 0), np.float32)
 _ANY_ORDER = np.empty(0, np.int32)
 
@@ -104,6 +105,12 @@ class Index(ABC):
 
         `allowed` is a boolean for each row, or empty when all are.
         """
+
+    def candidates_within(
+        self, queries: Points, k: int, width: int, allowed: Array, radii: Array
+    ) -> Candidates:
+        """The same, where a floor past each query's radius will do in place of k rows."""
+        return self.candidates(queries, k, width, allowed)
 
     def width(self, k: int, share: float) -> int:
         """How many candidates to ask for first, when this share of the rows is allowed."""

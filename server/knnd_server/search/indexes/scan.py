@@ -7,6 +7,7 @@ import numpy as np
 
 from knnd.values import Array
 from knnd_server.search.indexes.base import (
+    ANY_DISTANCE,
     Approximation,
     Candidates,
     Effort,
@@ -54,18 +55,25 @@ class ScanIndex(Screen, Rough):
             self.tiles = Tiles(*(a if a.ndim else a.item() for a in fields))  # type: ignore[arg-type]
             self._matrices = Matrices(*(saved[name] for name in Matrices._fields))
             self._basis_shares = saved["shares"]
+        self._whole = 1.0, 1.0, 1.0, len(self.tiles.edges) - 1
 
     def _scan(
-        self, effort: Effort, queries: Points, k: int, width: int, allowed: Array
+        self, effort: Effort, queries: Points, k: int, width: int, allowed: Array, radii: Array
     ) -> Candidates:
         fields = tuple(self.tiles), tuple(self._matrices)
         rows, bounds, floors, order = scan(
-            fields, effort, self._frame.operand, queries.operand, k, width, allowed
+            fields, effort, self._frame.operand, queries.operand, k, width, allowed, radii
         )
         return Candidates(rows, floors, 1 / self._frame.scale, bounds, order)
 
     def candidates(self, queries: Points, k: int, width: int, allowed: Array) -> Candidates:
-        return self._scan((1.0, 1.0, 1.0, len(self.tiles.edges) - 1), queries, k, width, allowed)
+        return self._scan(self._whole, queries, k, width, allowed, ANY_DISTANCE)
+
+    def candidates_within(
+        self, queries: Points, k: int, width: int, allowed: Array, radii: Array
+    ) -> Candidates:
+        with np.errstate(over="ignore"):
+            return self._scan(self._whole, queries, k, width, allowed, radii * self._frame.scale)
 
     def narrowed(self, allowed: Array, passing: int, queries: int) -> "ScanIndex | None":
         if queries < _WORTH_NARROWING:
@@ -85,7 +93,7 @@ class ScanIndex(Screen, Rough):
 
     def at(self, effort: Effort, k: int) -> Approximation:
         def propose(queries: Points, width: int, allowed: Array) -> Candidates:
-            found = self._scan(effort, queries, k, width, allowed)
+            found = self._scan(effort, queries, k, width, allowed, ANY_DISTANCE)
             found.floors[:] = np.inf
             return found
 

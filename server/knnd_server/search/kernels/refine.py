@@ -30,6 +30,14 @@ def _reach(code: int, true_distance: float) -> float:
     return true_distance * _MARGIN + 1e-320
 
 
+@kernel
+def reaches(code: int, true_distances: Array) -> Array:
+    found = np.empty(len(true_distances))
+    for at in range(len(found)):
+        found[at] = _reach(code, true_distances[at])
+    return found
+
+
 def load(rule: Rule, queries: Any, lengths: Array, q: int, out: Array) -> None:
     """Gets a query ready for `measure`. Compiled only, for a matrix or for sparse rows."""
 
@@ -89,15 +97,16 @@ def _nearest_of(
     stored: Any,
     listed: tuple[Array, Array, float, int],
     allowed: Array,
+    limit: float,
     out: tuple[Array, Array],
 ) -> float:
-    """Fills `out` from one query's candidates, and returns how far the k-th reaches.
+    """Fills `out` from one query's candidates within a limit, and returns how far the k-th reaches.
 
     They come with their bounds if any, the bounds' unit, and the row that is measured after them.
     """
     (candidates, bounds, unit, afterwards), (keys, items), k = listed, out, len(out[0])
     in_order = k <= (_IN_ORDER if len(bounds) else _IN_ORDER // 8)  # or else a heap
-    size, limit, reach = 0, np.inf, np.inf
+    size, reach = 0, _reach(rule.code, limit) if limit < np.inf else np.inf
     for at in range(len(candidates)):
         row = candidates[at]
         if row < 0 or (len(bounds) and bounds[at] * unit > reach):
@@ -117,6 +126,8 @@ def _nearest_of(
                 reach = _reach(rule.code, limit)
     if not in_order:
         heaps.sort(keys, items, size)
+    for at in range(size, k):
+        keys[at], items[at] = np.inf, 0
     return reach
 
 
@@ -127,6 +138,7 @@ def _refine_each(
     asked: Any,
     proposed: Any,
     allowed: Array,
+    within: Array,
     out: tuple[Array, Array, Array, Array],
 ) -> int:
     (candidates, bounds, floors, unit, order), (rows, distances, unsettled, query) = proposed, out
@@ -142,7 +154,8 @@ def _refine_each(
         load(rule, asked[0], asked[1], q, query)
         listed = candidates[own], bounds[min(q, len(bounds) - 1)], unit, max(next_list[0], 0)
         loaded = asked[0], asked[1], q, query
-        reach = _nearest_of(rule, loaded, stored, listed, allowed, (distances[q], rows[q]))
+        limit = within[q] if len(within) else np.inf
+        reach = _nearest_of(rule, loaded, stored, listed, allowed, limit, (distances[q], rows[q]))
         if not floors[own] * unit > reach:
             unsettled[pending] = q
             pending += 1
@@ -157,6 +170,7 @@ def refine(
     columns: int,
     proposed: tuple[Array, Array, Array, float, Array],
     allowed: Array,
+    within: Array,
     rows: Array,
     distances: Array,
 ) -> Array:
@@ -164,9 +178,9 @@ def refine(
 
     `stored` and `asked` are values with their lengths, `columns` counts the dense ones, and
     `proposed` is the fields of `Candidates`, where a single list serves every query. An empty
-    `allowed` allows all. A query is unsettled while it has fewer than k neighbours, or while a
-    point that was left out could be among them.
+    `allowed` allows all, and an empty `within` any distance. A query is unsettled while a point
+    that was left out could be among its neighbours.
     """
     unsettled = np.empty(len(rows), np.int64)
     out = rows, distances, unsettled, np.empty(columns)
-    return unsettled[: _refine_each(Rule(*metric), stored, asked, proposed, allowed, out)]
+    return unsettled[: _refine_each(Rule(*metric), stored, asked, proposed, allowed, within, out)]

@@ -10,6 +10,7 @@ from numba.extending import intrinsic
 from knnd.values import Array
 from knnd_server.search.kernels import codes, screen
 from knnd_server.search.kernels.jit import inlined, inner, kernel
+from knnd_server.search.kernels.placing import FAR
 from knnd_server.search.kernels.products import lined
 from knnd_server.search.kernels.queries import NEAR, Effort, Matrices, Queries, prepare
 from knnd_server.search.kernels.shortlists import Shortlists, close_list, offer, open_lists
@@ -128,14 +129,18 @@ def scan(
     k: int,
     width: int,
     allowed: Array,
+    radii: Array,
 ) -> tuple[Array, Array, Array, Array]:
     """Up to `width` candidates a query, their lower bounds, a floor under all the rest, and the
-    queries in order of nearest cell.
+    queries in order of nearest cell. `radii`, unless empty, is how far each query need look.
     """
     # Plain tuples, since numba takes much longer to recognise named ones on each call.
     tiles, matrices, effort = Tiles(*fields[0]), Matrices(*fields[1]), Effort(*shares)
     count, cells = len(asked[0]), len(tiles.radii)
     queries, lists = prepare(tiles, matrices, effort, asked, frame), open_lists(count, k, width)
+    for q in range(len(radii)):
+        if radii[q] < FAR / 2:  # a query that is too far out to visit anything is farther than this
+            lists.radii[q] = radii[q] * (1 + 1e-6) + 1e-15  # so that the floor clears it
     reaches = np.empty(cells, np.float32)
     for cell in range(cells):
         reaches[cell] = (
