@@ -148,7 +148,7 @@ def demo() -> None:
     try:
         print(
             f"Started a server on {server.address}. The first run compiles its kernels, which "
-            "takes about 20 s.",
+            "takes about 25 s.",
             flush=True,
         )
         with knnd.connect(server.address, token=token, timeout=600) as client:
