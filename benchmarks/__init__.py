@@ -16,7 +16,7 @@ with contextlib.suppress(OSError):
     if "avx512f" in Path("/proc/cpuinfo").read_text():
         os.environ["OPENBLAS_CORETYPE"] = "SkylakeX"
 
-if os.environ.get("HOLD_TO_AVX2"):  # scikit-learn-intelex has no such switch, and is left free
+if os.environ.get("HOLD_TO_AVX2"):  # scikit-learn-intelex still picks its own code
     os.environ |= {
         "NUMBA_CPU_NAME": "haswell",
         "NUMBA_CPU_FEATURES": "+avx2,+fma,+popcnt,+bmi,+bmi2",
