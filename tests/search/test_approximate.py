@@ -14,6 +14,11 @@ POINTS, QUERIES = BOTH[:6000], BOTH[6000:]
 TRUE = {metric: oracle.distances(POINTS, QUERIES, metric) for metric in ("euclidean", "cosine")}
 
 
+def test_hiding_the_calibrating_rows_does_not_flatter_a_small_model(client):
+    model = client.fit("m", POINTS, index="scan", metric="cosine", recall=0.9, k=100)
+    assert oracle.recall(model.neighbors(QUERIES).distances, TRUE["cosine"]) > 0.895
+
+
 @pytest.mark.parametrize("metric", TRUE)
 @pytest.mark.parametrize("index", APPROXIMATE)
 def test_recall_targets_are_met_with_true_distances(client, index, metric):

@@ -17,6 +17,7 @@ from knnd_server.search.points import Points
 _STANDARD_ERRORS = 2.5
 _BRIEF = 0.025  # seconds; a trial this short is too noisy to time just once
 _TWINS = 8
+_MOST_HIDDEN = 0.02  # of the points at once; among fewer, radii are longer and recall looks better
 _ANCHORS = (1, 3, 10, 30, 100)
 _ENOUGH = 0.9985  # as near to 1 as this many queries can show
 
@@ -26,16 +27,15 @@ def recalls(found: Array, true: Array) -> Array:
     return np.asarray((found <= true[:, -1:]).mean(axis=1))
 
 
-def hold_out(points: Points, exact: Index) -> tuple[Array, Array]:
-    """Rows to use as queries, and all the rows to hide from them.
+def hidden_from(points: Points, exact: Index, asked: Array) -> Array:
+    """The rows to hide while some stored ones are used as queries.
 
     A few copies of a query are hidden with it, or it would find them at once. Many copies are how
     this data is, and real queries will find them too.
     """
-    asked = points.reserved
     found = search(points, exact, points[asked].as_queries(), _TWINS + 1, None)
     copies = (found.distances == 0) & (found.distances[:, -1:] > 0)
-    return asked, np.union1d(asked, found.rows[copies])
+    return np.union1d(asked, found.rows[copies])
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Calibration:
         self._trials = {tuple(key): Trial(*trial) for key, trial in json.loads(saved or "[]")}
         self._truths: dict[int, Found] = {}
         self._choices: dict[tuple[int, float, bool], Choice | None] = {}
-        self._held: tuple[Points, Array] | None = None
+        self._folds: list[tuple[Points, Array]] = []
         self._sealed = rough.needs_held_out and saved is not None
         self._lock = threading.Lock()
 
@@ -132,13 +132,20 @@ class Calibration:
             self._trials[key] = Trial(each.mean(), each.mean() - _STANDARD_ERRORS * error, seconds)
         return self._trials[key]
 
+    def _fold(self, asked: Array) -> tuple[Points, Array]:
+        allowed = np.ones(len(self._points), np.bool_)
+        allowed[hidden_from(self._points, self._exact, asked)] = False
+        return self._points[asked].as_queries(), allowed
+
     def _search(self, k: int, effort: Effort | None) -> tuple[Found, float]:
-        if self._held is None:
-            asked, hidden = hold_out(self._points, self._exact)
-            allowed = np.ones(len(self._points), np.bool_)
-            allowed[hidden] = False
-            self._held = self._points[asked].as_queries(), allowed
-        queries, allowed = self._held
+        points = self._points
+        if not self._folds:
+            count = math.ceil(len(points.reserved) / (_MOST_HIDDEN * len(points)))
+            parts = np.array_split(points.reserved, 1 if self._rough.needs_held_out else count)
+            self._folds = list(map(self._fold, parts))
         rough, start = effort and self._rough.at(effort, k), time.perf_counter()
-        found = search(self._points, self._exact, queries, k, allowed, rough or None)
-        return found, time.perf_counter() - start
+        found = [
+            search(points, self._exact, queries, k, allowed, rough or None)
+            for queries, allowed in self._folds
+        ]
+        return Found.stack(found), time.perf_counter() - start

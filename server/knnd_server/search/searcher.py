@@ -5,7 +5,7 @@ import numpy as np
 from knnd.settings import Settings
 from knnd.values import Array
 from knnd_server.search import indexes
-from knnd_server.search.calibration import Calibration, hold_out
+from knnd_server.search.calibration import Calibration, hidden_from
 from knnd_server.search.copies import Copies
 from knnd_server.search.engine import Found, search
 from knnd_server.search.indexes.base import ANY_DISTANCE, Effort, Index, Rough, State
@@ -35,7 +35,9 @@ class Searcher:
         self._copies = Copies(points, recipe)
         if self._exact and separate:
             kept = _part(saved, "rough.")
-            hidden = np.empty(0, np.int64) if kept else hold_out(points, self._exact)[1]
+            hidden = (
+                np.empty(0, np.int64) if kept else hidden_from(points, self._exact, points.reserved)
+            )
             self._rough = indexes.build(separate, plain, kept, hidden)
         elif isinstance(self._exact, Rough):
             self._rough = self._exact
