@@ -55,7 +55,11 @@ class ScanIndex(Screen, Rough):
             self.tiles = Tiles(*(a if a.ndim else a.item() for a in fields))  # type: ignore[arg-type]
             self._matrices = Matrices(*(saved[name] for name in Matrices._fields))
             self._basis_shares = saved["shares"]
-        self._whole = 1.0, 1.0, 1.0, len(self.tiles.edges) - 1
+
+    @property
+    def _whole(self) -> Effort:
+        """The effort that believes all of the bound, and so is exact."""
+        return 1.0, 1.0, 1.0, len(self.tiles.edges) - 1
 
     def _scan(
         self, effort: Effort, queries: Points, k: int, width: int, allowed: Array, radii: Array
