@@ -10,6 +10,8 @@ from typing import Any
 from knnd.errors import InvalidInput, show
 
 MAX_K = 100_000
+EARTH_RADIUS = 6371.0088
+"""The mean, in km."""
 APPROXIMATE_ONLY = ("faiss-lsh", "faiss-hnsw", "faiss-ivf")
 
 

@@ -13,10 +13,17 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import knnd
+from knnd.settings import EARTH_RADIUS
 from knnd.values import Array
 
 _ALGORITHMS = {"auto": "auto", "brute": "scan", "kd_tree": "kdtree", "ball_tree": "auto"}
-_METRICS = {"l2": "euclidean", "l1": "manhattan", "cityblock": "manhattan", "infinity": "chebyshev"}
+_METRICS = {
+    "p": "minkowski",
+    "l2": "euclidean",
+    "l1": "manhattan",
+    "cityblock": "manhattan",
+    "infinity": "chebyshev",
+}
 _POWERS = {1: "manhattan", 2: "euclidean", np.inf: "chebyshev"}
 _lock = threading.Lock()
 _clients: dict[tuple[int, str | None], knnd.Client] = {}
@@ -41,8 +48,22 @@ def _drop(client: knnd.Client, name: str, owner: int) -> None:
             client.drop(name)
 
 
+def _in_degrees(radians: Array) -> Array:
+    """Places as knnd takes them. scikit-learn lets a latitude run on past a pole."""
+    if radians.shape[1] != 2 or not np.isfinite(radians).all():
+        return radians  # the service refuses these, and names the cause
+    north, east = np.degrees(radians.astype(np.float64)).T
+    north = np.where(np.abs(north) <= 90, north, (north + 90) % 360 - 90)
+    beyond = north > 90
+    north, east = np.where(beyond, 180 - north, north), np.where(beyond, east + 180, east)
+    return np.column_stack([north, np.fmod(east, 360)])
+
+
 class _Fitted:
-    """An estimator's model. It is dropped when collected, and pickles as its training data."""
+    """An estimator's model, which takes and gives scikit-learn's units.
+
+    It is dropped when collected, and pickles as its training data.
+    """
 
     def __init__(self, address: str | None, X: Any, options: dict[str, Any]) -> None:
         self._recipe = address, X, options
@@ -56,11 +77,21 @@ class _Fitted:
     def points(self) -> Any:
         return self._recipe[1]
 
+    def converted(self, X: Array) -> Array:
+        return _in_degrees(X) if self._recipe[2]["metric"] == "haversine" else X
+
+    @property
+    def unit(self) -> float:
+        """What knnd's distances are divided by: km become radians, and columns a share of them."""
+        units = {"haversine": EARTH_RADIUS, "hamming": self.points.shape[1]}
+        return float(units.get(self._recipe[2]["metric"], 1))
+
     def model(self) -> knnd.Model:
         if self._model is None or self._owner != os.getpid():
             address, X, options = self._recipe
             client, name = _client(address), f"sklearn-{secrets.token_hex(8)}"
-            self._model, self._owner = client.fit(name, X, **options), os.getpid()
+            self._model = client.fit(name, self.converted(X), **options)
+            self._owner = os.getpid()
             weakref.finalize(self, _drop, client, name, self._owner)
         return self._model
 
@@ -72,7 +103,7 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
     weights : "uniform", "distance" or "adaptive"
     algorithm : "auto", "brute", "kd_tree", "ball_tree", or the name of a knnd index
         It changes the speed, and never the result.
-    p, metric : as in scikit-learn, for the metrics that knnd has
+    p, metric : as in scikit-learn and in its units, for the metrics that knnd has
     leaf_size, n_jobs : accepted and not used; knnd searches on all cores
     metric_params : must be None
     address : "HOST:PORT" of a server, or None to search in this process
@@ -112,6 +143,7 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
         metric = _POWERS.get(self.p, metric) if metric == "minkowski" else metric
         options = {
             "metric": metric,
+            "p": self.p if metric == "minkowski" else None,
             "index": _ALGORITHMS.get(self.algorithm, self.algorithm),
             "device": self.device,
             "scale": "none",
@@ -129,7 +161,7 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
     def _queries(self, X: Any) -> Any:
         check_is_fitted(self)
         # The service checks for NaN itself, and names the row.
-        return validate_data(self, X, reset=False, ensure_all_finite=False)
+        return self._fitted.converted(validate_data(self, X, reset=False, ensure_all_finite=False))
 
     def kneighbors(
         self, X: Any = None, n_neighbors: int | None = None, return_distance: bool = True
@@ -144,13 +176,15 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
             found = self._fitted.model().neighbors(self._queries(X), k)
             distances, rows = found.distances, found.ids
         else:
-            found = self._fitted.model().neighbors(self._fitted.points, k + 1)
+            found = self._fitted.model().neighbors(
+                self._fitted.converted(self._fitted.points), k + 1
+            )
             others = found.ids != np.arange(len(found.ids))[:, None]
             others[others.all(axis=1), -1] = False  # its copies have crowded the row itself out
             distances, rows = (
                 a[others].reshape(len(others), -1) for a in (found.distances, found.ids)
             )
-        return (distances, rows) if return_distance else rows
+        return (distances / self._fitted.unit, rows) if return_distance else rows
 
 
 class KNeighborsClassifier(ClassifierMixin, _Neighbors):  # type: ignore[misc]

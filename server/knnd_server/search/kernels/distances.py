@@ -11,13 +11,12 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
+from knnd.settings import EARTH_RADIUS
 from knnd.values import Array
 from knnd_server.search.kernels.jit import inlined, inner, kernel
 from knnd_server.search.kernels.vectors import F64, I8, I32, Emitter, emitted, vector
 
 EUCLIDEAN, COSINE, MANHATTAN, CHEBYSHEV, MINKOWSKI, HAMMING, HAVERSINE = range(7)
-EARTH_RADIUS = 6371.0088
-"""The mean, in km."""
 
 _LANES = 16
 # Between these, a sum of squares has neither overflowed nor lost anything that matters.

@@ -7,9 +7,10 @@ import numpy as np
 from numba import types
 from numba.extending import overload
 
+from knnd.settings import EARTH_RADIUS
 from knnd.values import Array
 from knnd_server.search.kernels import heaps
-from knnd_server.search.kernels.distances import COSINE, EARTH_RADIUS, HAVERSINE, Rule, distance
+from knnd_server.search.kernels.distances import COSINE, HAVERSINE, Rule, distance
 from knnd_server.search.kernels.jit import INLINED, inlined, inner, kernel
 from knnd_server.search.kernels.sparse import sparse_distance
 from knnd_server.search.kernels.vectors import prefetch
