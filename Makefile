@@ -1,7 +1,9 @@
-# Each target sets up what it needs under .venv. PYTHON must be 3.11 or later.
-PYTHON ?= python3
+# Each target sets up what it needs under .venv.
+OLDEST := $(shell cat .python-version)
+PYTHON ?= $(or $(shell command -v python$(OLDEST)),python3)
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# With wheels only, a platform that lacks one fails at once, and not after a long build.
+INSTALL := $(BIN)/python -m pip install --quiet --only-binary :all: --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(CURDIR)/.venv/tools/bin:$(PATH)
 
 .PHONY: demo test lint bench protos
@@ -22,23 +24,27 @@ lint: .venv/.dev .venv/.tools
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.exact $(DATA)
 
-# Generated code refuses any runtime older than its generator, so the generator is an old one.
-protos:
-	$(PYTHON) -m venv .venv/protoc
-	.venv/protoc/bin/pip install --quiet grpcio-tools==1.62.3 "setuptools<80"
-	.venv/protoc/bin/python -m grpc_tools.protoc -Iprotos --python_out=client --pyi_out=client protos/knnd/v1/*.proto
-	.venv/protoc/bin/python -m grpc_tools.protoc -Iprotos/inference protos/inference/*.proto \
+protos: .venv/.dev
+	$(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=client --pyi_out=client protos/knnd/v1/*.proto
+	$(BIN)/python -m grpc_tools.protoc -Iprotos/inference protos/inference/*.proto \
 		--python_out=server/knnd_server/api/generated --pyi_out=server/knnd_server/api/generated
 
-.venv/.installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(INSTALL) "pip>=25.1"
+.venv/.python-$(OLDEST):
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < tuple(map(int, "$(OLDEST)".split("."))))' || { \
+		echo "knnd needs Python $(OLDEST) or later, and $(PYTHON) is $$($(PYTHON) -V 2>&1)." \
+			"Name another with: make PYTHON=/path/to/python" >&2; exit 1; }
+	$(PYTHON) -m venv --clear .venv
+	touch $@
+
+.venv/.installed: .venv/.python-$(OLDEST) pyproject.toml constraints.txt
 	$(INSTALL) --editable .
 	$(BIN)/python -m compileall -q client server
 	touch $@
 
+# tritonclient caps ml-dtypes at a release with no wheel for this Python, and works with a later one.
 .venv/.dev: .venv/.installed
-	$(INSTALL) --editable ".[gpu,cluster]" --group dev
+	$(INSTALL) --editable ".[gpu,cluster]" --group dev --no-warn-conflicts
+	$(INSTALL) --no-deps tritonclient
 	touch $@
 
 # Tests that need these programs are skipped where they are missing.

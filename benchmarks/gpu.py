@@ -2,14 +2,18 @@
 
     python -m benchmarks.gpu
 
-It needs only NumPy, torch with Triton, numba, grpcio, protobuf and pyarrow.
+It needs only Python 3.12, NumPy, torch with Triton, numba, grpcio, protobuf and pyarrow.
 """
 
 import argparse
 import contextlib
 import functools
 import itertools
+import os
 import sys
+
+# A GPU machine's protobuf may be older than our generator. The messages use nothing new of it.
+os.environ["TEMPORARILY_DISABLE_PROTOBUF_VERSION_CHECK"] = "true"
 
 import torch
 

@@ -1,9 +1,9 @@
 # Build from the repository's root: docker build -f deploy/Dockerfile -t knnd .
-FROM python:3.12-slim
-COPY pyproject.toml README.md LICENSE /src/
+FROM python:3.15-slim
+COPY pyproject.toml constraints.txt README.md LICENSE /src/
 COPY client /src/client
 COPY server /src/server
-RUN pip install --no-cache-dir "/src[cluster]"
+RUN pip install --no-cache-dir --only-binary :all: --constraint /src/constraints.txt "/src[cluster]"
 RUN rm -r /src && useradd --uid 10001 --create-home knnd && install -d -o knnd -m 700 /data /cache
 USER 10001
 # Kernels are compiled for the CPU that they run on, at first use, and kept under /cache.

@@ -38,5 +38,5 @@ def test_links_lead_somewhere():
 
 def test_every_option_and_command_is_listed():
     assert [name for name in OPTIONS if f"`{name}`" not in PAGES["reference.md"].read_text()] == []
-    names = [each.__name__ for group in COMMANDS.values() for each in group]
+    names = [name for group in COMMANDS.values() for name in group]
     assert [name for name in names if f"`{name}" not in PAGES["commands.md"].read_text()] == []

@@ -6,6 +6,15 @@ with knnd.connect("localhost:50051") as client:    # or knnd.embedded("./data")
     model.predict(Q)
 """
 
+__lazy_modules__ = [
+    "knnd.client",
+    "knnd.local",
+    "knnd.messages",
+    "knnd.settings",
+    "knnd.tls",
+    "knnd.values",
+]
+
 import importlib
 from typing import Any
 

@@ -3,17 +3,13 @@
 import functools
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, Concatenate, Protocol, overload
 
 from knnd.messages import Rpc
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-Owner = TypeVar("Owner")
-
 
 @dataclass
-class Call(Generic[Result]):
+class Call[Result]:
     """A request, and how to turn its replies into the method's result."""
 
     rpc: Rpc
@@ -21,7 +17,7 @@ class Call(Generic[Result]):
     finish: Callable[[Iterable[Any]], Result]
 
 
-def single(rpc: Rpc, request: Any, finish: Callable[[Any], Result]) -> Call[Result]:
+def single[Result](rpc: Rpc, request: Any, finish: Callable[[Any], Result]) -> Call[Result]:
     """A call with one reply."""
     return Call(rpc, request, lambda replies: finish(*replies))
 
@@ -34,14 +30,14 @@ class Awaiting:
     """Marks a class whose operations must be awaited."""
 
 
-class Operation(Protocol[Arguments, Result]):  # type: ignore[misc]
+class Operation[**Arguments, Result](Protocol):
     @overload
     def __get__(self, owner: Blocking, kind: Any, /) -> Callable[Arguments, Result]: ...
     @overload
     def __get__(self, owner: Awaiting, kind: Any, /) -> Callable[Arguments, Awaitable[Result]]: ...
 
 
-def operation(
+def operation[Owner, **Arguments, Result](
     plan: Callable[Concatenate[Owner, Arguments], Call[Result]],
 ) -> Operation[Arguments, Result]:
     """Turns a method that plans a Call into one that makes it, through its owner's `_run`."""

@@ -1,21 +1,24 @@
 """The client: what works on whole models."""
 
+__lazy_modules__ = ["knnd.channel", "knnd.remote"]
+
 import os
 from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 from knnd import inputs
 from knnd import messages as m
 from knnd.backup import write_backup
 from knnd.calls import Blocking, Call, operation, single
+from knnd.channel import Endpoint
 from knnd.errors import InvalidInput, Unavailable, show
 from knnd.messages import ModelInfo, Transport
 from knnd.model import BaseModel, request_id
+from knnd.remote import Remote
 from knnd.settings import checked
 from knnd.tls import Tls
 
-Handle = TypeVar("Handle", bound=BaseModel)
 DEFAULT_ADDRESS = "localhost:50051"
 RETRIES = 5
 
@@ -26,7 +29,7 @@ def _named(name: object) -> str:
     return name
 
 
-class BaseClient(Generic[Handle]):
+class BaseClient[Handle: BaseModel]:
     """The methods of `knnd.Client` and `knnd.aio.Client`."""
 
     _handle: Callable[[m.ModelResponse], Handle]
@@ -144,7 +147,4 @@ def connect(
     merge
         Whether concurrent small calls may travel as one. None is held back while the line is free.
     """
-    from knnd.channel import Endpoint
-    from knnd.remote import Remote
-
     return Client(Remote(Endpoint(address, token, tls, timeout, retries, merge)))

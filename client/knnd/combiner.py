@@ -3,12 +3,7 @@
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
-
-Key = TypeVar("Key", bound=Hashable)
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
+from typing import Any
 
 MOST = 256
 """Items in one batch."""
@@ -32,7 +27,7 @@ class _Queue:
     waiting: list[_Ticket] = field(default_factory=list)
 
 
-class Combiner(Generic[Key, Item, Result]):
+class Combiner[Key: Hashable, Item, Result]:
     """A caller runs its item at once if a lane is free. Otherwise it waits, and when a lane frees,
     the first who waits runs everything that has gathered under the same key.
     """

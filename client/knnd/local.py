@@ -1,5 +1,7 @@
 """Running the service in this process, or reaching the process that holds its directory."""
 
+__lazy_modules__ = ["knnd.channel", "knnd.remote"]
+
 import importlib.metadata
 import logging
 import os
@@ -10,9 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, cast
 
+from knnd.channel import Endpoint
 from knnd.client import RETRIES, Client
 from knnd.errors import Unavailable
 from knnd.messages import Transport
+from knnd.remote import Remote
 
 SOCKET_NAME = "knnd.sock"
 _log = logging.getLogger("knnd")
@@ -87,8 +91,6 @@ def _through_socket(directory: Path) -> Transport | None:
     if not link.answers():
         link.remove()
         return None
-    from knnd.channel import Endpoint
-    from knnd.remote import Remote
 
     class Linked(Remote):
         def close(self) -> None:

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from knnd.outputs import merge, presented
 from knnd.settings import checked
 from knnd.values import Array, Rows, count_rows, size_in_bytes, take
 
-Result = TypeVar("Result")
 Where = Mapping[str, Any] | None
 
 # A small query goes as one message, which is quicker than opening a stream.
@@ -84,7 +83,7 @@ class BaseModel:
         """The sorted labels, as of the latest reply. None unless the model classifies."""
         return self._classes[1]
 
-    def _query(
+    def _query[Result](
         self,
         Q: Any,
         outputs: tuple[int, ...],

@@ -6,15 +6,15 @@ and booleans, but only where some are missing. A missing float is NaN, and a mis
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from knnd.errors import InvalidInput
 
-Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
-Column: TypeAlias = Array
-Table: TypeAlias = dict[str, Column]
+type Array = np.ndarray[Any, np.dtype[Any]]
+type Column = Array
+type Table = dict[str, Column]
 TIME = np.dtype("datetime64[us]")
 GAP_WORDS = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-"])
 """What people write, in any letter case, where a number or a date is missing."""
@@ -57,7 +57,7 @@ def spelled(column: Column | Coded) -> Column:
     return column.words.take(column.codes) if isinstance(column, Coded) else column
 
 
-Features: TypeAlias = Array | Table | Sparse
+type Features = Array | Table | Sparse
 """A matrix of numbers, a column of texts, named columns, or a sparse matrix."""
 
 

@@ -22,7 +22,7 @@ def typed(text: str, kind: str, what: str) -> Any:
         if kind in ("text", ""):
             return text
         return int(text) if re.fullmatch(r"[-+]?\d+", text) else float(text)
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         raise knnd.InvalidInput(
             f"{what} holds {kind} values, and {show(text)} is not one"
         ) from None

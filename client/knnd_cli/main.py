@@ -1,32 +1,29 @@
 """Gathers the commands, and turns failures into one line and an exit status."""
 
+__lazy_modules__ = ["knnd_cli.flags", "knnd_cli.terminal"]
+
+import importlib
 import io
 import logging
 import os
 import signal
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import typer
 
 import knnd
-from knnd_cli.commands import insight, loadtest, models, points, scoring, serving
 from knnd_cli.flags import expanded
 from knnd_cli.terminal import printable
 
-COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Start here": [serving.demo, serving.serve, models.fit, scoring.predict],
-    "Models": [models.models, models.info, models.drop, models.backup, serving.health],
-    "Points": [scoring.neighbors, points.upsert, points.delete, points.get, points.compact],
-    "Know a model": [
-        insight.evaluate,
-        loadtest.loadtest,
-        insight.plot,
-        insight.calibrate,
-        insight.suspects,
-        insight.condense,
-    ],
+# For each panel of the help: its commands, and the module of `knnd_cli.commands` that has each.
+COMMANDS = {
+    "Start here": {"demo": "serving", "serve": "serving", "fit": "models", "predict": "scoring"},
+    "Models": dict.fromkeys(["models", "info", "drop", "backup"], "models") | {"health": "serving"},
+    "Points": {"neighbors": "scoring"}
+    | dict.fromkeys(["upsert", "delete", "get", "compact"], "points"),
+    "Know a model": {"evaluate": "insight", "loadtest": "loadtest"}
+    | dict.fromkeys(["plot", "calibrate", "suspects", "condense"], "insight"),
 }
 # What says where and how to work can come from the environment. What says what to do cannot.
 _NOT_FROM_VARIABLES = {"help", "output", "report", "rejects", "replace", "restart"}
@@ -42,12 +39,13 @@ def build() -> Any:
             print(knnd.__version__)
             raise typer.Exit
 
-    wanted = sys.argv[1:2]
-    known = [command.__name__ for commands in COMMANDS.values() for command in commands]
-    for panel, commands in COMMANDS.items():
-        for command in commands:
-            # Building every command would take a noticeable part of a quick one's time.
-            if wanted == [command.__name__] or not set(wanted) & set(known):
+    # Importing and building every command would take a large part of a quick one's time.
+    first = sys.argv[1] if len(sys.argv) > 1 else ""
+    only_one = first == "--version" or any(first in names for names in COMMANDS.values())
+    for panel, modules in COMMANDS.items():
+        for name, module in modules.items():
+            if name == first or not only_one:
+                command = getattr(importlib.import_module(f"knnd_cli.commands.{module}"), name)
                 app.command(rich_help_panel=panel)(expanded(command))
     group: Any = typer.main.get_command(app)
     for command in group.commands.values():

@@ -1,5 +1,7 @@
 """What people read: tables, notes and progress bars. Users' text is never taken for markup."""
 
+__lazy_modules__ = ["rich.console", "rich.markup", "rich.progress"]
+
 import contextlib
 import dataclasses
 import json
@@ -9,6 +11,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress, TimeElapsedColumn
 
 
 def printable(value: object) -> str:
@@ -36,7 +41,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     cells = [list(headings), *([printable(figure(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells[not any(headings) :]:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        print("  ".join(map(str.ljust, row, widths, strict=True)).rstrip())
 
 
 def _plain(value: Any) -> Any:
@@ -66,10 +71,6 @@ def progress(
     if not (sys.stderr.isatty() and (shown or not sys.stdout.isatty())):
         yield lambda done: None
         return
-    from rich.console import Console
-    from rich.markup import escape
-    from rich.progress import Progress, TimeElapsedColumn
-
     columns = *Progress.get_default_columns(), TimeElapsedColumn()
     with Progress(
         *columns, console=Console(stderr=True), transient=True, redirect_stdout=False

@@ -38,9 +38,13 @@ def table(rows):
     values = noise(rows, 4)
     return {
         "id": [int(row) for row in rows],
-        "area": [None if row % 11 == 0 else 200 * v for row, v in zip(rows, values[:, 0], strict=True)],
+        "area": [
+            None if row % 11 == 0 else 200 * v for row, v in zip(rows, values[:, 0], strict=True)
+        ],
         "town": [None if row % 13 == 0 else f"town {row // 100}{row % 3}" for row in rows],
-        "built": [f"{13 + int(15 * v)}/0{1 + int(9 * v)}/{1950 + int(70 * v)}" for v in values[:, 1]],
+        "built": [
+            f"{13 + int(15 * v)}/0{1 + int(9 * v)}/{1950 + int(70 * v)}" for v in values[:, 1]
+        ],
         "garden": values[:, 2] > 0.5,
     }
 
@@ -56,7 +60,12 @@ def places(rows):
 
 
 def words_as_labels(rows):
-    return {"labels": [WORDS[int(3 * v) + row // 900] for row, v in zip(rows, noise(rows, 1)[:, 0], strict=True)]}
+    return {
+        "labels": [
+            WORDS[int(3 * v) + row // 900]
+            for row, v in zip(rows, noise(rows, 1)[:, 0], strict=True)
+        ]
+    }
 
 
 def tagged(rows):
@@ -101,7 +110,12 @@ MODELS = {
     "sparse": (80, sparse, lambda rows: {"labels": rows % 3 / 2}, {"metric": "cosine"}),
     "text": (80, texts, words_as_labels, {}),
     "text-column": (80, lambda rows: {"body": texts(rows)}, one_target, {"text": "counts"}),
-    "approximate": (2100, lambda rows: (255 * noise(rows, 24)).astype(np.uint8), lambda rows: {}, {"recall": 0.9}),
+    "approximate": (
+        2100,
+        lambda rows: (255 * noise(rows, 24)).astype(np.uint8),
+        lambda rows: {},
+        {"recall": 0.9},
+    ),
     "graph": (300, floats(4), lambda rows: {}, {"index": "faiss-hnsw", "hnsw_m": 8}),
     "sharded": (120, floats(8), tagged, {"shards": 2}),
 }

@@ -1,4 +1,4 @@
-"""What each release stored still opens, whole. `record.py` wrote the directories beside this file."""
+"""What each release stored still opens, whole. `record.py` wrote the directories here."""
 
 import json
 import shutil

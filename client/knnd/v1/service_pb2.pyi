@@ -3,7 +3,8 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -76,7 +77,7 @@ class Settings(_message.Message):
     ef_search: int
     candidates: int
     answer_names: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, k: _Optional[int] = ..., weights: _Optional[str] = ..., metric: _Optional[str] = ..., scale: _Optional[str] = ..., index: _Optional[str] = ..., device: _Optional[str] = ..., p: _Optional[float] = ..., text: _Optional[str] = ..., recall: _Optional[float] = ..., tune: bool = ..., class_weights: _Optional[str] = ..., shards: _Optional[int] = ..., ignore: _Optional[_Iterable[str]] = ..., categorical: _Optional[_Iterable[str]] = ..., numeric: _Optional[_Iterable[str]] = ..., date_format: _Optional[str] = ..., nbits: _Optional[int] = ..., hnsw_m: _Optional[int] = ..., nlist: _Optional[int] = ..., nprobe: _Optional[int] = ..., ef_search: _Optional[int] = ..., candidates: _Optional[int] = ..., answer_names: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, k: _Optional[int] = ..., weights: _Optional[str] = ..., metric: _Optional[str] = ..., scale: _Optional[str] = ..., index: _Optional[str] = ..., device: _Optional[str] = ..., p: _Optional[float] = ..., text: _Optional[str] = ..., recall: _Optional[float] = ..., tune: _Optional[bool] = ..., class_weights: _Optional[str] = ..., shards: _Optional[int] = ..., ignore: _Optional[_Iterable[str]] = ..., categorical: _Optional[_Iterable[str]] = ..., numeric: _Optional[_Iterable[str]] = ..., date_format: _Optional[str] = ..., nbits: _Optional[int] = ..., hnsw_m: _Optional[int] = ..., nlist: _Optional[int] = ..., nprobe: _Optional[int] = ..., ef_search: _Optional[int] = ..., candidates: _Optional[int] = ..., answer_names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ColumnInfo(_message.Message):
     __slots__ = ("name", "kind", "note", "weight")
@@ -156,7 +157,7 @@ class CreateModelRequest(_message.Message):
     request_id: str
     settings: Settings
     replace: bool
-    def __init__(self, model: _Optional[str] = ..., rows: _Optional[_Union[_data_pb2.Rows, _Mapping]] = ..., total_rows: _Optional[int] = ..., request_id: _Optional[str] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., replace: bool = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., rows: _Optional[_Union[_data_pb2.Rows, _Mapping]] = ..., total_rows: _Optional[int] = ..., request_id: _Optional[str] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., replace: _Optional[bool] = ...) -> None: ...
 
 class CreateModelResponse(_message.Message):
     __slots__ = ("info",)
@@ -380,7 +381,7 @@ class CopyModelRequest(_message.Message):
     settings: Settings
     replace: bool
     condense: bool
-    def __init__(self, source: _Optional[str] = ..., model: _Optional[str] = ..., request_id: _Optional[str] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., replace: bool = ..., condense: bool = ...) -> None: ...
+    def __init__(self, source: _Optional[str] = ..., model: _Optional[str] = ..., request_id: _Optional[str] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., replace: _Optional[bool] = ..., condense: _Optional[bool] = ...) -> None: ...
 
 class Condensation(_message.Message):
     __slots__ = ("rows_before", "rows_kept", "accuracy_before", "accuracy_after", "rows_tested")
@@ -416,7 +417,7 @@ class EvaluateRequest(_message.Message):
     total_rows: int
     max_k: int
     baselines: bool
-    def __init__(self, model: _Optional[str] = ..., rows: _Optional[_Union[_data_pb2.Rows, _Mapping]] = ..., total_rows: _Optional[int] = ..., max_k: _Optional[int] = ..., baselines: bool = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., rows: _Optional[_Union[_data_pb2.Rows, _Mapping]] = ..., total_rows: _Optional[int] = ..., max_k: _Optional[int] = ..., baselines: _Optional[bool] = ...) -> None: ...
 
 class Baseline(_message.Message):
     __slots__ = ("name", "score", "seconds")

@@ -1,9 +1,13 @@
 """Spreads a job's files, and the row groups of Parquet files, over Dask workers."""
 
+__lazy_modules__ = ["distributed"]
+
 import dataclasses
 import importlib.util
 from collections.abc import Callable
 from pathlib import Path
+
+import distributed
 
 import knnd
 from knnd_cli.batch.job import Job, Workspace, open_input, score_source
@@ -43,8 +47,6 @@ def run_on_cluster(
         raise knnd.InvalidInput(
             '--dask needs Dask; install it with `pip install ".[cluster]"` in a checkout of knnd'
         )
-    import distributed
-
     tasks = []
     for number, name in enumerate(job.files):
         with open_input(job, name, info) as source:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import knnd
 from knnd.durable import replacing
@@ -23,8 +23,6 @@ from knnd_cli.files.rows import feature_kinds, find_all, model_columns
 from knnd_cli.files.sources import STANDARD_INPUT, batches_of, open_source
 from knnd_cli.files.writing import Columns, writer_for
 from knnd_cli.flags import FileForm, flag, listed
-
-Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,7 @@ class Piece:
     done: float
 
 
-def _ahead(items: Iterator[Item]) -> Iterator[Item]:
+def _ahead[Item](items: Iterator[Item]) -> Iterator[Item]:
     """Works out each next item on another thread, while the last is in use."""
     with ThreadPoolExecutor(1) as thread:
         pending = thread.submit(next, items, None)

@@ -1,5 +1,7 @@
 """evaluate, plot, calibrate, suspects and condense."""
 
+__lazy_modules__ = ["knnd_cli.reports.pages", "knnd_cli.reports"]
+
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +13,8 @@ from knnd_cli.commands.points import OutputFile
 from knnd_cli.files.rows import Roles, read_rows
 from knnd_cli.files.writing import spread, write_whole
 from knnd_cli.flags import AsJson, Connection, FileForm, Name, Replace, flag, listed
-from knnd_cli.reports import tables
+from knnd_cli.reports import charts, maps, tables
+from knnd_cli.reports.pages import evaluation_page
 from knnd_cli.terminal import note, print_json, print_table, printable, progress
 
 Report = Annotated[Path | None, flag("Also write a self-contained HTML page.")]
@@ -49,8 +52,6 @@ def evaluate(
             ):
                 result = model.evaluate(points, max_k=max_k, baselines=baselines, **given)
         if report:
-            from knnd_cli.reports.pages import evaluation_page
-
             evaluation_page(model, info, result, report)
     if as_json:
         print_json(result)
@@ -80,8 +81,6 @@ def plot(
     ] = None,
 ) -> None:
     """Draw a picture of a model."""
-    from knnd_cli.reports import charts, maps
-
     kinds = ("regions", "density", "k", "confusion", "weights")
     if kind not in kinds:
         raise knnd.InvalidInput(f"--kind takes one of {', '.join(kinds)}, not {kind!r}")

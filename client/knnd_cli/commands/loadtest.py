@@ -1,5 +1,7 @@
 """loadtest."""
 
+__lazy_modules__ = ["knnd_cli.reports.pages"]
+
 import contextlib
 import dataclasses
 import itertools
@@ -21,8 +23,10 @@ from knnd_cli.commands.insight import Report
 from knnd_cli.commands.models import File
 from knnd_cli.files.rows import Roles, read_rows
 from knnd_cli.flags import AsJson, Connection, FileForm, Name, data_directory, flag, listed
+from knnd_cli.load.generator import Plan, drive, ready
 from knnd_cli.load.results import Result, quality, speed
 from knnd_cli.reports import tables
+from knnd_cli.reports.pages import load_page
 from knnd_cli.terminal import print_json, print_table, progress
 
 _MOST_ROWS = 10_000
@@ -105,8 +109,6 @@ def loadtest(
     report: Report = None,
 ) -> None:
     """Drive a real server, and show what each recall gains in speed and costs in answers."""
-    from knnd_cli.load.generator import Plan, drive, ready
-
     targets = sorted({1.0, *_numbers(recall, "--recall", 1)}, reverse=True)
     levels = (
         _numbers(load.rate, "--rate", 1e6)
@@ -193,8 +195,6 @@ def loadtest(
         f"{load.seconds:g} s after a warm-up."
     )
     if report:
-        from knnd_cli.reports.pages import load_page
-
         load_page(info, results, method, report)
     if as_json:
         print_json({"model": name, "batch": load.batch, "rows": len(rows), "results": results})

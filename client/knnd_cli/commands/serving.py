@@ -1,5 +1,7 @@
 """serve and demo."""
 
+__lazy_modules__ = ["grpc", "grpc_health.v1", "sklearn.datasets"]
+
 import datetime
 import json
 import logging
@@ -11,7 +13,11 @@ import time
 from pathlib import Path
 from typing import Annotated
 
+import grpc
+import numpy as np
 import typer
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from sklearn.datasets import load_digits
 
 import knnd
 from knnd.local import ServerOptions, runtime
@@ -122,9 +128,6 @@ def health(
     ] = "localhost:50051",
 ) -> None:
     """Exit with 0 if a server is serving."""
-    import grpc
-    from grpc_health.v1 import health_pb2, health_pb2_grpc
-
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         try:
             reply = health_pb2_grpc.HealthStub(channel).Check(
@@ -139,9 +142,6 @@ def health(
 
 def demo() -> None:
     """Start a server, classify handwritten digits through it, and print accuracy and speed."""
-    import numpy as np
-    from sklearn.datasets import load_digits
-
     points, labels = load_digits(return_X_y=True)
     tested, token = np.arange(len(points)) % 5 == 0, secrets.token_hex(16)
     server = runtime().start_server(ServerOptions(None, port=0, tokens=(token,)))

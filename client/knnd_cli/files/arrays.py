@@ -37,7 +37,7 @@ class Arrays(Source):
             if not isinstance(loaded, np.ndarray):
                 with loaded as file:
                     arrays = dict(file)
-        except (ValueError, EOFError, zipfile.BadZipFile):
+        except ValueError, EOFError, zipfile.BadZipFile:
             raise InvalidInput(
                 "it is not a NumPy file of plain arrays; pickled objects are not read"
             ) from None

@@ -32,7 +32,7 @@ class Batch:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def take(self, rows: Array) -> "Batch":
+    def take(self, rows: Array) -> Batch:
         places = to_arrow(rows)
         columns = {name: column.take(places) for name, column in self.columns.items()}
         matrix = None if self.matrix is None else self.matrix[rows]

@@ -199,7 +199,7 @@ class Cells:
                 return np.array(list(map(json.loads, cells.to_pylist())), np.float64)
             sizes, flat = set(pc.list_value_length(cells).unique().to_pylist()), cells.flatten()
             return np.asarray(flat).reshape(len(cells), *(sizes or [0]))
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             raise self.source.refusal(
                 f"column {show(name)} must hold lists of numbers, all of one length"
             ) from None

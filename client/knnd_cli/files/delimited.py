@@ -6,10 +6,13 @@ pyarrow is told everything and left to guess nothing, since its guesses, like ot
 data.
 """
 
+__lazy_modules__ = ["lzma"]
+
 import contextlib
 import csv
 import io
 import itertools
+import lzma
 import threading
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -38,8 +41,6 @@ def open_text(path: Path, encoding: str) -> Iterator[tuple[io.TextIOWrapper, Any
         stream: Any = stack.enter_context(path.open("rb"))
         raw, suffix = stream, path.suffix.lower()
         if suffix == ".xz":
-            import lzma
-
             stream = stack.enter_context(lzma.open(raw))
         elif suffix in _COMPRESSED:
             stream = stack.enter_context(pa.CompressedInputStream(raw, _COMPRESSED[suffix]))

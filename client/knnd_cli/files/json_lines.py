@@ -29,7 +29,7 @@ class JsonLines(Source):
                 if line.strip():
                     try:
                         row = decode(line)
-                    except (ValueError, RecursionError):
+                    except ValueError, RecursionError:
                         row = None
                     yield number, row if isinstance(row, dict) else None, raw.tell() / size
 

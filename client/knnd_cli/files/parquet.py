@@ -1,9 +1,12 @@
 """Parquet files."""
 
+__lazy_modules__ = ["pyarrow.parquet"]
+
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 
 from knnd_cli.files.base import BATCH_BYTES, BATCH_ROWS, Batch, Source
 from knnd_cli.flags import FileForm
@@ -11,11 +14,7 @@ from knnd_cli.flags import FileForm
 
 class Parquet(Source):
     def __init__(self, path: Path, form: FileForm, expected: Collection[str]) -> None:
-        import pyarrow.parquet
-
-        self._file = pyarrow.parquet.ParquetFile(
-            path.open("rb"), pre_buffer=False, buffer_size=BATCH_BYTES
-        )
+        self._file = pq.ParquetFile(path.open("rb"), pre_buffer=False, buffer_size=BATCH_BYTES)
         self.names = [
             name for name in self._file.schema_arrow.names if not name.startswith("__index_level_")
         ]

@@ -1,5 +1,7 @@
 """Output files. Each is written as parts, which are joined once all are there."""
 
+__lazy_modules__ = ["pyarrow.parquet"]
+
 import json
 import math
 import re
@@ -12,6 +14,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 from knnd.durable import replacing
 from knnd.errors import InvalidInput
@@ -100,17 +103,11 @@ class JsonLines(Csv):
 
 class Parquet(Csv):
     def part(self, columns: Columns, first: bool) -> bytes:
-        import pyarrow.parquet
-
         sink = pa.BufferOutputStream()
-        pyarrow.parquet.write_table(
-            pa.Table.from_arrays(list(columns.values()), list(columns)), sink
-        )
+        pq.write_table(pa.Table.from_arrays(list(columns.values()), list(columns)), sink)
         return bytes(sink.getvalue())
 
     def join(self, parts: Iterable[Path], out: BinaryIO) -> None:
-        import pyarrow.parquet as pq
-
         parts = list(parts)
         filled = [part for part in parts if pq.read_metadata(part).num_rows] or parts[:1]
         try:

@@ -3,14 +3,12 @@
 import collections
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from knnd.messages import QueryResponse
-
-if TYPE_CHECKING:
-    from knnd_cli.load.generator import Tally
+from knnd_cli.load.generator import Tally
 
 _BUSY, _LATE_SECONDS = 0.8, 0.02
 
@@ -37,7 +35,7 @@ class Result:
         return f"{self.index}, " + ("exact" if self.target == 1 else f"recall {self.target:g}")
 
 
-def speed(tallies: Sequence["Tally"], seconds: float) -> dict[str, Any]:
+def speed(tallies: Sequence[Tally], seconds: float) -> dict[str, Any]:
     latencies = np.concatenate([tally.latencies for tally in tallies])
     errors = +sum((tally.errors for tally in tallies), collections.Counter[str]())
     percentiles = (

@@ -1,12 +1,16 @@
 """A model's points on a plane, with decision regions or density behind them."""
 
+__lazy_modules__ = ["scipy.spatial"]
+
 from dataclasses import dataclass
 from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from scipy.spatial import Voronoi
 
 import knnd
 from knnd.errors import show_all
@@ -48,7 +52,7 @@ class Plane:
     remark: str
 
     @classmethod
-    def of(cls, model: knnd.Model, info: knnd.ModelInfo, columns: list[str]) -> "Plane":
+    def of(cls, model: knnd.Model, info: knnd.ModelInfo, columns: list[str]) -> Plane:
         rows = model.get(sample=_POINTS)
         names, matrix = _numbers(rows, info)
         weights = {column.name: column.weight for column in info.columns}
@@ -117,9 +121,6 @@ def _backdrop(axes: Any, values: Array, extent: list[float], **style: Any) -> An
 
 
 def _voronoi(axes: Any, plane: Plane, extent: list[float]) -> None:
-    from matplotlib.collections import LineCollection
-    from scipy.spatial import Voronoi
-
     # Four far-off corners close every cell that is in view.
     centre = np.mean(np.reshape(extent, (2, 2)), axis=1) / plane.units
     reach = np.ptp(plane.places / plane.units) + 1

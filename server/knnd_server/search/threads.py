@@ -7,9 +7,6 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
-
-Result = TypeVar("Result")
 
 
 class _Role(threading.local):
@@ -58,7 +55,7 @@ class Pool:
         """How many threads the calling thread's work may use."""
         return 1 if _this_thread.alone else self.size
 
-    def map_blocks(
+    def map_blocks[Result](
         self,
         work: Callable[[slice], Result],
         count: int,

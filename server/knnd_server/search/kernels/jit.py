@@ -4,14 +4,12 @@ import contextlib
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 from numba.core import caching, runtime
 
 from knnd_server.search.kernels.forms import FORM
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 BUILD = f"{zlib.crc32(_SOURCES + FORM.name.encode()):08x}"
@@ -35,7 +33,7 @@ class _Cache(caching.FunctionCache):  # type: ignore[misc]
         return super().load_overload(signature, context)
 
 
-def _compile(function: Function, **options: Any) -> Function:
+def _compile[Function: Callable[..., Any]](function: Function, **options: Any) -> Function:
     # numba's cache notices edits to a kernel's own file only. It names its files after the
     # function, so with BUILD in the name an edit to any kernel or intrinsic is noticed.
     function.__qualname__ += f"_{BUILD}"
@@ -45,21 +43,21 @@ def _compile(function: Function, **options: Any) -> Function:
     return cast(Function, compiled)
 
 
-def kernel(function: Function) -> Function:
+def kernel[Function: Callable[..., Any]](function: Function) -> Function:
     """Compiles a function that Python calls, or that allocates."""
     return _compile(function, **_COMMON)
 
 
-def inner(function: Function) -> Function:
+def inner[Function: Callable[..., Any]](function: Function) -> Function:
     """Compiles a function that only kernels call. It cannot allocate, and counts no references."""
     return _compile(function, **_INNER)
 
 
-def inlined(function: Function) -> Function:
+def inlined[Function: Callable[..., Any]](function: Function) -> Function:
     """An `inner` function small enough, or hot enough, to be merged into its callers."""
     return _compile(function, **INLINED)
 
 
-def relaxed(function: Function) -> Function:
+def relaxed[Function: Callable[..., Any]](function: Function) -> Function:
     """An `inner` function whose floating-point sums may be taken in any order."""
     return _compile(function, **_INNER, fastmath=_RELAXED)
