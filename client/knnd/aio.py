@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, Self
 
-from knnd.aio_remote import AsyncRemote
-from knnd.calls import Awaiting, Call
-from knnd.channel import Endpoint
+from knnd._transport.asynchronous import AsyncRemote
+from knnd._transport.calls import Awaiting, Call
+from knnd._transport.channel import Endpoint
 from knnd.client import DEFAULT_ADDRESS, RETRIES, BaseClient
 from knnd.errors import Unavailable
 from knnd.messages import ModelResponse

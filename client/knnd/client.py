@@ -1,21 +1,21 @@
 """The client: what works on whole models."""
 
-__lazy_modules__ = ["knnd.channel", "knnd.remote"]
+__lazy_modules__ = ["knnd._transport.channel", "knnd._transport.blocking"]
 
 import os
 from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, Self
 
-from knnd import inputs
 from knnd import messages as m
-from knnd.backup import write_backup
-from knnd.calls import Blocking, Call, operation, single
-from knnd.channel import Endpoint
+from knnd._data import inputs
+from knnd._files.backup import write_backup
+from knnd._transport.blocking import Remote
+from knnd._transport.calls import Blocking, Call, operation, single
+from knnd._transport.channel import Endpoint
 from knnd.errors import InvalidInput, Unavailable, show
 from knnd.messages import ModelInfo, Transport
 from knnd.model import BaseModel, request_id
-from knnd.remote import Remote
 from knnd.settings import checked
 from knnd.tls import Tls
 

@@ -1,6 +1,6 @@
 """Running the service in this process, or reaching the process that holds its directory."""
 
-__lazy_modules__ = ["knnd.channel", "knnd.remote"]
+__lazy_modules__ = ["knnd._transport.channel", "knnd._transport.blocking"]
 
 import importlib.metadata
 import logging
@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, cast
 
-from knnd.channel import Endpoint
+from knnd._transport.blocking import Remote
+from knnd._transport.channel import Endpoint
 from knnd.client import RETRIES, Client
 from knnd.errors import Unavailable
 from knnd.messages import Transport
-from knnd.remote import Remote
 
 SOCKET_NAME = "knnd.sock"
 _log = logging.getLogger("knnd")

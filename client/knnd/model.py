@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from knnd import inputs
 from knnd import messages as m
-from knnd.calls import Call, operation, single
+from knnd._data import inputs
+from knnd._data.outputs import merge, presented
+from knnd._transport.calls import Call, operation, single
 from knnd.errors import InvalidInput, show
 from knnd.messages import ModelInfo, Neighbors, Output, QueryResponse
-from knnd.outputs import merge, presented
 from knnd.settings import checked
 from knnd.values import Array, Rows, count_rows, size_in_bytes, take
 

@@ -14,7 +14,7 @@ from knnd.local import RunningServer, ServerOptions
 from knnd.messages import Rpc, Transport
 from knnd_server.models.catalog import Catalog
 from knnd_server.service.service import Service
-from knnd_server.store.directory import Directory
+from knnd_server.storage.directory import Directory
 
 _lock = threading.Lock()
 _shared: dict[tuple[int, Path], "_SharedService"] = {}

@@ -15,7 +15,7 @@ import torch
 import awkward
 import knnd
 import oracle
-from knnd import channel
+from knnd._transport import channel
 
 RANDOM = np.random.default_rng(0)
 POINTS, QUERIES = awkward.lattice(RANDOM, 900, 6), awkward.lattice(RANDOM, 300, 6) + 0.25

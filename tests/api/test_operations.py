@@ -17,7 +17,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import knnd
-from knnd import messages, wire
+from knnd import messages
+from knnd._transport import wire
 from knnd.local import ServerOptions
 from knnd.v1 import service_pb2 as pb
 from knnd_server.api import access, inference

@@ -12,7 +12,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import knnd
-from knnd import messages, wire
+from knnd import messages
+from knnd._transport import wire
 from knnd.v1 import data_pb2 as data
 from knnd.v1 import service_pb2 as pb
 from knnd.values import Rows

@@ -11,10 +11,10 @@ import pytest
 
 import knnd
 from knnd import messages
-from knnd.combiner import Combiner
+from knnd._transport.batcher import Batcher
 from knnd.settings import APPROXIMATE_ONLY
-from knnd_server.models import upkeep
-from knnd_server.store import log
+from knnd_server.models import compaction
+from knnd_server.storage import log
 from processes import eventually
 
 LARGE = [2**53, 2**53 + 1]
@@ -165,7 +165,7 @@ def test_concurrent_writes_share_commits_and_fail_alone(tmp_path, monkeypatch):
 
 def test_waiting_requests_run_as_one_batch_and_a_lone_one_does_not_wait():
     batches, gate = [], threading.Event()
-    combiner = Combiner(
+    combiner = Batcher(
         lambda key, items: (batches.append(items), gate.wait(), [-n for n in items])[-1]
     )
     with ThreadPoolExecutor(6) as threads:
@@ -231,8 +231,8 @@ def test_a_replace_is_atomic_under_traffic(remote):
 
 
 def test_deleted_points_leave_the_disk_by_themselves(tmp_path, monkeypatch):
-    monkeypatch.setattr(upkeep, "_QUIET", 0.1)
-    monkeypatch.setattr(upkeep, "_CHECKPOINT_AGE", 0.1)
+    monkeypatch.setattr(compaction, "_QUIET", 0.1)
+    monkeypatch.setattr(compaction, "_CHECKPOINT_AGE", 0.1)
 
     def on_disk(secret):
         try:

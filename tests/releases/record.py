@@ -196,7 +196,7 @@ def fit_all(directory):
 def write_and_crash(directory):
     """Leaves commits that are only in the logs, one of them large enough for a file of its own."""
     client = knnd.embedded(directory)
-    client._transport._service.catalog.upkeep.stop()
+    client._transport._service.catalog.compactor.stop()
     for name in ("tagged", "bytes", "tuned-table", "sparse", "text", "sharded"):
         write(client, name, np.arange(900, 904), slice(2, 30, 7))
     rows = np.arange(4000) % 40 + 1000

@@ -14,7 +14,7 @@ import pytest
 import awkward
 import knnd
 import oracle
-from knnd import channel
+from knnd._transport import channel
 from processes import command, eventually
 
 RANDOM = np.random.default_rng(0)

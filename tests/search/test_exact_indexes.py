@@ -134,7 +134,7 @@ def test_the_scan_screens_out_nearly_everything(metric):
 def test_the_scan_follows_the_dimensions_that_the_points_fill(filled, form):
     random = np.random.default_rng(0)
     points = points_of(random.normal(size=(20_000, filled)) @ np.eye(16)[:filled], "euclidean")
-    assert type(indexes.build(indexes.choose(Settings(), points), points)).__name__ == form
+    assert type(indexes.build(indexes.choose_index(Settings(), points), points)).__name__ == form
 
 
 class TestTheComparison:

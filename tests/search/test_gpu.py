@@ -204,14 +204,16 @@ class TestChoosingADevice:
     def test_auto_takes_a_gpu_for_large_models_only(self, monkeypatch):
         monkeypatch.setattr(devices, "gpus", lambda: (2, ""))
         large = points_of(np.zeros((1 << 18, 64), np.uint8), "euclidean")
-        assert indexes.choose(Settings(), large) == Recipe("torch", "cuda")
-        assert indexes.choose(Settings(), large[:1000]) == Recipe("scan", "cpu")
-        assert indexes.choose(Settings(device="cpu"), large) == Recipe("scan", "cpu")
-        assert indexes.choose(Settings(device="cuda:1"), large[:1000]) == Recipe("torch", "cuda:1")
+        assert indexes.choose_index(Settings(), large) == Recipe("torch", "cuda")
+        assert indexes.choose_index(Settings(), large[:1000]) == Recipe("scan", "cpu")
+        assert indexes.choose_index(Settings(device="cpu"), large) == Recipe("scan", "cpu")
+        assert indexes.choose_index(Settings(device="cuda:1"), large[:1000]) == Recipe(
+            "torch", "cuda:1"
+        )
         with pytest.raises(knnd.InvalidInput, match="0 to 1"):
-            indexes.check(Settings(device="cuda:2"), large)
+            indexes.check_index(Settings(device="cuda:2"), large)
 
     def test_a_gpu_model_is_still_served_where_there_is_none(self, monkeypatch):
         monkeypatch.setattr(devices, "gpus", lambda: (0, "none"))
         points = points_of(np.zeros((1000, 64)), "euclidean")
-        assert indexes.choose(Settings(device="cuda"), points) == Recipe("scan", "cpu")
+        assert indexes.choose_index(Settings(device="cuda"), points) == Recipe("scan", "cpu")

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import knnd
-from knnd.durable import replacing
+from knnd._files.durable import replacing
 from knnd.values import Features
 from knnd_cli.batch.scorer import Extras, Scorer, rejects_of
 from knnd_cli.files.base import Source

@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 
 import knnd
 from knnd import Output
+from knnd._data.outputs import merge
 from knnd.messages import QueryResponse
-from knnd.outputs import merge
 from knnd.values import Array, Features, count_rows, take
 from knnd_cli.files.arrow import strings, to_arrow
 from knnd_cli.files.cells import Cells

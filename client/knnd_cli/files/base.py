@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from knnd._data.names import match_name
 from knnd.errors import InvalidInput, show, show_all
-from knnd.names import match_name
 from knnd.values import Array
 from knnd_cli.files.arrow import to_arrow
 

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from knnd._data.inputs import as_column
 from knnd.errors import InvalidInput, show
-from knnd.inputs import as_column
 from knnd.values import Array, Column, Features, missing
 from knnd_cli.files import numbers
 from knnd_cli.files.arrow import to_numpy, to_objects

@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from knnd._data.names import match_name
 from knnd.errors import InvalidInput, show
-from knnd.names import match_name
 from knnd.values import GAP_WORDS
 from knnd_cli.flags import FileForm
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 import knnd
-from knnd.names import match_name
+from knnd._data.names import match_name
 from knnd.values import Column, Features, kind_of
 from knnd_cli.files.base import Batch, Source
 from knnd_cli.files.cells import GUESS, NUMBER, WORD, Cells

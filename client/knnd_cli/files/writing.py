@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from knnd.durable import replacing
+from knnd._files.durable import replacing
 from knnd.errors import InvalidInput
 from knnd_cli.files.arrow import strings, to_arrow, word
 

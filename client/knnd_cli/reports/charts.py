@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
 import knnd
-from knnd.durable import replacing
+from knnd._files.durable import replacing
 from knnd_cli.load.results import Result
 from knnd_cli.terminal import printable
 

@@ -13,8 +13,8 @@ from matplotlib.lines import Line2D
 from scipy.spatial import Voronoi
 
 import knnd
+from knnd._data.names import match_name
 from knnd.errors import show_all
-from knnd.names import match_name
 from knnd.values import Array, Sparse
 from knnd_cli.reports.charts import canvas, label
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 import knnd
-from knnd.durable import replacing
+from knnd._files.durable import replacing
 from knnd_cli.load.results import Result
 from knnd_cli.reports import charts, maps, tables
 from knnd_cli.terminal import figure

@@ -6,9 +6,9 @@ from typing import Any
 
 import grpc
 
-from knnd import packing, wire
+from knnd._data.outputs import rows_of
+from knnd._transport import packing, wire
 from knnd.messages import RPCS, QueryResponse, Rpc
-from knnd.outputs import rows_of
 from knnd.values import size_in_bytes
 from knnd_server.api.access import Tokens
 from knnd_server.api.gate import Gate

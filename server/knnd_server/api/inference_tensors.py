@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from knnd._transport.packing import shaped
 from knnd.errors import InvalidInput, show
-from knnd.packing import shaped
 from knnd.values import Array, objects
 
 # For each datatype: NumPy's, and the field that holds it when it is not sent raw.

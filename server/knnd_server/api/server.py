@@ -8,17 +8,17 @@ from pathlib import Path
 
 import grpc
 
-from knnd import wire
+from knnd._transport import wire
 from knnd.errors import Error, InvalidInput, Unavailable
 from knnd.local import SOCKET_NAME, ServerOptions, SocketLink
 from knnd_server.api.access import Tokens, credentials
 from knnd_server.api.gate import Gate
 from knnd_server.api.handlers import knn_handler
+from knnd_server.distributed.cluster import Cluster
+from knnd_server.distributed.replica import Replica
 from knnd_server.models.catalog import Catalog
-from knnd_server.models.cluster import Cluster
-from knnd_server.models.replica import Replica
 from knnd_server.service.service import Service
-from knnd_server.store.directory import MODELS, Directory
+from knnd_server.storage.directory import MODELS, Directory
 
 _log = logging.getLogger(__name__)
 _DRAIN_SECONDS = 25.0

@@ -7,7 +7,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
-from knnd import wire
+from knnd._transport import wire
 from knnd_server.api import inference
 from knnd_server.api.access import Tokens
 from knnd_server.api.gate import Gate

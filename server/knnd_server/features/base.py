@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from knnd.messages import ColumnInfo
 from knnd.values import Features, Sparse
-from knnd_server.search.sparse_points import AnyPoints
+from knnd_server.search.sparse_points import PointSet
 
 
 class Encoding(ABC):
@@ -26,7 +26,7 @@ class Encoding(ABC):
         """The raw values that this model stores, from any form that it accepts."""
 
     @abstractmethod
-    def encode(self, selected: Any, first_row: int) -> AnyPoints: ...
+    def encode(self, selected: Any, first_row: int) -> PointSet: ...
 
     def grown(self, selected: Any) -> Self:
         """This encoding, knowing any categories or words that these new points bring."""

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from knnd._data.names import match_name
 from knnd.errors import InvalidInput, show, show_all
-from knnd.names import match_name
 from knnd.values import GAP_WORDS, TIME, Column, Table, factorise, kind_of, missing, objects
 
 ISO = "iso"

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from knnd._data.names import match_name
 from knnd.errors import InvalidInput, show, show_all
-from knnd.names import match_name
 from knnd.settings import Settings
 from knnd.values import Array, Column, Table, factorise, kind_of, missing
 from knnd_server.features import cells

@@ -13,16 +13,15 @@ from sklearn.preprocessing import StandardScaler
 from knnd.errors import InvalidInput
 from knnd.messages import Baseline
 from knnd.values import Array, Rows
-from knnd_server.insight import trials
+from knnd_server.insight import validation
 from knnd_server.models.schema import CLASSIFICATION
 from knnd_server.models.version import Version
-from knnd_server.search.sparse_points import AnyPoints, SparsePoints
-from knnd_server.search.threads import POOL
+from knnd_server.search import POOL, PointSet, SparsePoints
 
 _MOST_TRAINING, _MOST_TESTED = 10_000, 5000  # an SVM's time grows with the square of the rows
 
 
-def _matrices(train: AnyPoints, test: AnyPoints) -> tuple[Any, Any]:
+def _matrices(train: PointSet, test: PointSet) -> tuple[Any, Any]:
     """As the model sees them, with categories one-hot."""
     if not isinstance(train, SparsePoints):
         return train.plain().coordinates(), test.plain().coordinates()
@@ -61,14 +60,14 @@ def compare(version: Version, given: Rows | None) -> tuple[tuple[Baseline, ...],
     """Each learner's accuracy or RMSE, and a note on the split."""
     live, settings = version.live_rows(), version.schema.settings
     if given is None:
-        tested = trials.sample_of(live, min(len(live) // 5, _MOST_TESTED))
+        tested = validation.sample_of(live, min(len(live) // 5, _MOST_TESTED))
         given, live = version.read(tested), np.setdiff1d(live, tested)
-    given = given[trials.sample_of(np.arange(len(given)), _MOST_TESTED)]
+    given = given[validation.sample_of(np.arange(len(given)), _MOST_TESTED)]
     if len(given) == 0 or len(live) < 4:
         raise InvalidInput("baselines need at least 5 rows")
     start = time.perf_counter()
-    small = version.subset(trials.sample_of(live, _MOST_TRAINING))
-    trial = trials.held_out(small, given, settings.k)
+    small = version.subset(validation.sample_of(live, _MOST_TRAINING))
+    trial = validation.held_out(small, given, settings.k)
     classifying = version.schema.task == CLASSIFICATION
 
     def scored(name: str, predicted: Array) -> Baseline:

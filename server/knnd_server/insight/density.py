@@ -7,11 +7,9 @@ import numpy as np
 from knnd.errors import EmptyModel, InvalidInput, show
 from knnd.values import Array
 from knnd_server.insight import windows
-from knnd_server.models.tags import Test
+from knnd_server.models.tags import Predicate
 from knnd_server.models.version import Version
-from knnd_server.search.indexes.base import EVERY_ROW
-from knnd_server.search.points import Points, frozen
-from knnd_server.search.threads import POOL
+from knnd_server.search import EVERY_ROW, POOL, Points, frozen
 
 _WINDOWS = {"gaussian": windows.GAUSSIAN, "naive": windows.NAIVE, "histogram": windows.HISTOGRAM}
 _FLAT = ("euclidean", "manhattan", "chebyshev", "minkowski")
@@ -21,7 +19,7 @@ class Density:
     def __init__(
         self,
         version: Version,
-        tests: tuple[Test, ...],
+        predicates: tuple[Predicate, ...],
         method: str,
         bandwidth: float | None,
         k: int,
@@ -39,15 +37,15 @@ class Density:
             raise InvalidInput(
                 f"density needs dense columns of numbers, under one of {', '.join(_FLAT)}"
             )
-        if method != "knn" and any(part.segment.far for part in version.parts):
+        if method != "knn" and any(part.segment.remote for part in version.parts):
             raise InvalidInput("a sharded model gives density only by the knn method")
         if bandwidth is not None and not 1e-300 < bandwidth < math.inf:
             raise InvalidInput(f"bandwidth must be above 0, not {bandwidth}")
-        rows = version.live_rows(tests)
+        rows = version.live_rows(predicates)
         if len(rows) == 0:
             raise EmptyModel("there is no point to estimate a density from")
         self._version = version
-        self._tests = tests
+        self._predicates = predicates
         self._method = method
         self._k = k
         self._count = len(rows)
@@ -66,7 +64,7 @@ class Density:
     def logs(self, queries: Points) -> Array:
         dimensions = queries.dimensions
         if self._method == "knn":
-            distances = self._version.search(queries, self._k, self._tests).distances
+            distances = self._version.search(queries, self._k, self._predicates).distances
             inverse = 1 / queries.metric.power
             ball = dimensions * (math.log(2) + math.lgamma(1 + inverse)) - math.lgamma(
                 1 + dimensions * inverse
@@ -80,7 +78,7 @@ class Density:
                 windows.log_sums(
                     part.segment.points.values,
                     EVERY_ROW
-                    if (allowed := part.allowed(self._tests)) is None
+                    if (allowed := part.allowed(self._predicates)) is None
                     else frozen(allowed),
                     queries[block].values,
                     _WINDOWS[self._method],

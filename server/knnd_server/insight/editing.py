@@ -7,7 +7,7 @@ import numpy as np
 from knnd.errors import InvalidInput
 from knnd.messages import Condensation, Suspects
 from knnd.values import Array
-from knnd_server.insight import trials
+from knnd_server.insight import validation
 from knnd_server.insight.tuning import best_settings
 from knnd_server.models.schema import CLASSIFICATION
 from knnd_server.models.version import Version
@@ -24,7 +24,7 @@ def _outvoted(version: Version, k: int) -> tuple[Array, Array, Array]:
         raise InvalidInput(f"this needs labels, and a {version.schema.task} model has none")
     live, found = version.live_rows(), []
     for rows in np.array_split(live, len(live) * k // (_JUDGES * _AT_ONCE) + 1):
-        trial = trials.leave_one_out(version, rows, k)
+        trial = validation.leave_one_out(version, rows, k)
         assert trial.truth is not None
         voted, shares = trial.near.predict("uniform"), trial.near.share_of(trial.truth, "uniform")
         found.append([each[voted != trial.truth] for each in (rows, voted, shares)])
@@ -73,19 +73,19 @@ def condense(version: Version) -> tuple[Array, dict[str, object], Condensation]:
     live, settings = version.live_rows(), version.schema.settings
     if len(live) < 10:
         raise InvalidInput("condensing needs at least 10 rows")
-    unseen = trials.sample_of(live, min(len(live) // 5, _HELD_OUT))
+    unseen = validation.sample_of(live, min(len(live) // 5, _HELD_OUT))
     seen = np.setdiff1d(live, unseen)
     rest, tested = version.subset(seen), version.read(unseen)
     kept = _condensed(rest)
     small = rest.subset(kept)
     # The dropped rows choose k, so that the unseen ones stay unseen.
     dropped = np.setdiff1d(rest.live_rows(), kept)
-    choosing = trials.held_out(
-        small, rest.read(trials.sample_of(dropped if len(dropped) else kept, 5000)), 15
+    choosing = validation.held_out(
+        small, rest.read(validation.sample_of(dropped if len(dropped) else kept, 5000)), 15
     )
     _, k, weighting = best_settings(choosing, list(range(1, 16)), list(WEIGHTINGS), smooth=False)
     before, after = (
-        1 - float(trials.held_out(model, tested, n).losses([n], [name])[0, 0, 0])
+        1 - float(validation.held_out(model, tested, n).losses([n], [name])[0, 0, 0])
         for model, n, name in ((rest, settings.k, settings.weights), (small, k, weighting))
     )
     rows = _condensed(version, seen[kept])

@@ -8,7 +8,7 @@ import numpy as np
 from knnd.errors import InvalidInput
 from knnd.messages import Evaluation
 from knnd.values import Array, Rows
-from knnd_server.insight import trials
+from knnd_server.insight import validation
 from knnd_server.models.schema import CLASSIFICATION, SEARCH
 from knnd_server.models.version import Version
 from knnd_server.predict.weights import WEIGHTINGS
@@ -63,9 +63,9 @@ def _contrast(version: Version) -> float | None:
     live = version.live_rows()
     if len(live) < 50:
         return None
-    asked = trials.sample_of(live, 200)
-    nearest = float(np.median(trials.leave_one_out(version, asked, 1).found.distances))
-    others = version.subset(trials.sample_of(live, 101, seed=1))
+    asked = validation.sample_of(live, 200)
+    nearest = float(np.median(validation.leave_one_out(version, asked, 1).found.distances))
+    others = version.subset(validation.sample_of(live, 101, seed=1))
     typical = float(np.median(others.search(version.points(asked).as_queries(), 101).distances))
     return typical / nearest - 1 if nearest > 0 else None
 
@@ -81,11 +81,11 @@ def evaluate(version: Version, given: Rows | None, max_k: int) -> Evaluation:
         max(math.isqrt(count) * 5 // 4, _EVERY_K), _MOST_K, _MOST_CELLS // max(asked, 1)
     )
     if given is None:
-        trial = trials.leave_one_out(
-            version, trials.sample_of(version.live_rows(), asked), max(most, own)
+        trial = validation.leave_one_out(
+            version, validation.sample_of(version.live_rows(), asked), max(most, own)
         )
     else:
-        trial = trials.held_out(version, given, max(most, own))
+        trial = validation.held_out(version, given, max(most, own))
     assert trial.truth is not None
     width, weightings = trial.found.rows.shape[1], list(WEIGHTINGS)
     ks = ks_to_try(min(most, width), min(own, width))

@@ -12,7 +12,7 @@ from knnd.values import Array
 from knnd_server.features.arrays import ArrayEncoding
 from knnd_server.features.base import Encoding
 from knnd_server.features.tables import TableEncoding
-from knnd_server.insight import trials
+from knnd_server.insight import validation
 from knnd_server.models.schema import CLASSIFICATION, SEARCH
 from knnd_server.models.version import Version
 from knnd_server.predict.weights import WEIGHTINGS
@@ -35,7 +35,7 @@ class _Result:
 
 
 def best_settings(
-    trial: trials.Trial, ks: list[int], weightings: list[str], smooth: bool = True
+    trial: validation.Trial, ks: list[int], weightings: list[str], smooth: bool = True
 ) -> tuple[float, int, str]:
     """The lowest loss, and its k and weighting."""
     ks = sorted({min(k, trial.found.rows.shape[1]) for k in ks})
@@ -79,8 +79,10 @@ class _Search:
             version = self._version.encoded(dataclasses.replace(schema, encoding=encoding))
         except InvalidInput:  # a zero vector, under cosine
             return _Result(encoding, math.inf, 0, "")
-        rows = trials.sample_of(version.live_rows(), _FINAL_QUERIES if final else _QUERIES, seed=1)
-        trial = trials.leave_one_out(version, rows, max(ks))
+        rows = validation.sample_of(
+            version.live_rows(), _FINAL_QUERIES if final else _QUERIES, seed=1
+        )
+        trial = validation.leave_one_out(version, rows, max(ks))
         return _Result(encoding, *best_settings(trial, ks, self._weightings, smooth=not final))
 
     def encoding(self) -> Encoding:
@@ -98,7 +100,7 @@ class _Search:
         return start
 
     def _weighted(self, start: TableEncoding, metrics: list[str]) -> Encoding:
-        version, rows = self._version, trials.sample_of(self._version.live_rows(), 20_000)
+        version, rows = self._version, validation.sample_of(self._version.live_rows(), 20_000)
         starts = (
             np.ones(start.dimensions),
             _information(version.points(rows).values, np.asarray(version.answers(rows))),
@@ -127,8 +129,8 @@ def tune(version: Version, named: Collection[str]) -> Version:
     schema, live = version.schema, version.live_rows()
     if schema.task == SEARCH or len(live) < 10:
         raise InvalidInput("tuning needs labels or targets, and at least 10 rows")
-    unseen = trials.sample_of(live, min(len(live) // 5, _HELD_OUT))
-    rest = version.subset(trials.sample_of(np.setdiff1d(live, unseen), _POINTS))
+    unseen = validation.sample_of(live, min(len(live) // 5, _HELD_OUT))
+    rest = version.subset(validation.sample_of(np.setdiff1d(live, unseen), _POINTS))
     search = _Search(rest, named)
     best = search.judge(search.encoding(), final=True)
     settings = dataclasses.replace(
@@ -138,7 +140,7 @@ def tune(version: Version, named: Collection[str]) -> Version:
 
     def score(candidate: Version) -> float:
         own = candidate.schema.settings
-        error = trials.held_out(candidate, version.read(unseen), own.k).losses(
+        error = validation.held_out(candidate, version.read(unseen), own.k).losses(
             [own.k], [own.weights]
         )[0, 0, 0]
         return float(1 - error if schema.task == CLASSIFICATION else error)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from knnd.values import Array
-from knnd_server.search.kernels.jit import kernel
+from knnd_server.search import kernel
 
 GAUSSIAN, NAIVE, HISTOGRAM = range(3)
 _BLOCK = 256

@@ -10,16 +10,16 @@ from pathlib import Path
 
 from knnd.errors import AlreadyExists, Damaged, Error, InvalidInput, NotFound, Unavailable, show
 from knnd.messages import ModelInfo
-from knnd_server.models.cluster import Cluster
+from knnd_server.distributed.cluster import Cluster
+from knnd_server.models.compaction import Compactor, due_merge
 from knnd_server.models.model import Model
 from knnd_server.models.persistence import ModelFiles, fit_of
 from knnd_server.models.schema import settings_from_record
-from knnd_server.models.upkeep import Upkeep, due_merge
 from knnd_server.models.version import Version
-from knnd_server.store.directory import Directory, new_folder
-from knnd_server.store.files import disk_errors
-from knnd_server.store.log import Commit
-from knnd_server.store.manifest import read_manifest
+from knnd_server.storage.directory import Directory, new_folder
+from knnd_server.storage.files import disk_errors
+from knnd_server.storage.log import Commit
+from knnd_server.storage.manifest import read_manifest
 
 _log = logging.getLogger(__name__)
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}")
@@ -38,7 +38,7 @@ class Catalog:
 
     def __init__(self, directory: Directory | None, cluster: Cluster | None = None) -> None:
         self.directory, self.cluster = directory, cluster
-        self.upkeep = Upkeep(self.loaded)
+        self.compactor = Compactor(self.loaded)
         self._models: dict[str, Model] = {}
         self._damage: dict[str, str] = {}
         self._in_use: set[str] = set()
@@ -106,7 +106,7 @@ class Catalog:
             self._damage[name] = str(damage)
         else:
             self._models[name] = Model(name, version, files)
-            self.upkeep.wake()
+            self.compactor.wake()
 
     def listing(self) -> Iterator[ModelInfo]:
         for name in self.names():
@@ -215,7 +215,7 @@ class Catalog:
 
     def close(self, tidy: bool) -> None:
         """With `tidy`, first does the upkeep that is due, which a brief process has not done."""
-        self.upkeep.stop()
+        self.compactor.stop()
         with self._turns:
             self._turns.wait_for(lambda: not self._in_use)
             self._closed = True

@@ -4,11 +4,11 @@ from typing import Any
 
 from knnd.messages import ModelInfo, Tuning
 from knnd_server.features.fitting import form_name
-from knnd_server.models.recall import RecallMonitor
+from knnd_server.models.recall_monitor import RecallMonitor
 from knnd_server.models.schema import CLASSIFICATION, COUNTED
 from knnd_server.models.segment import Segment
 from knnd_server.models.version import Version
-from knnd_server.search import indexes
+from knnd_server.search import choose_index
 
 
 def _largest(version: Version) -> Segment:
@@ -18,7 +18,7 @@ def _largest(version: Version) -> Segment:
 def summary(version: Version) -> dict[str, Any]:
     """The fields of ModelInfo that a manifest records for listings."""
     schema = version.schema
-    recipe = indexes.choose(schema.settings, _largest(version).points)
+    recipe = choose_index(schema.settings, _largest(version).points)
     return {
         "task": schema.task,
         "dimensions": schema.encoding.dimensions,

@@ -9,20 +9,20 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from knnd.combiner import Combiner
+from knnd._transport.batcher import Batcher
 from knnd.errors import Unavailable
 from knnd.messages import ModelInfo
 from knnd.values import Rows
+from knnd_server.distributed.shards import PIECE_BYTES, spread
 from knnd_server.models.describe import describe
 from knnd_server.models.persistence import ModelFiles
-from knnd_server.models.recall import RecallMonitor
+from knnd_server.models.recall_monitor import RecallMonitor
 from knnd_server.models.segment import Segment
 from knnd_server.models.segment_files import write_segment
-from knnd_server.models.shards import PIECE_BYTES, spread
 from knnd_server.models.version import Part, Version
 from knnd_server.models.writes import Write, apply, next_revision, swapped
-from knnd_server.store.directory import MODELS
-from knnd_server.store.files import disk_errors
+from knnd_server.storage.directory import MODELS
+from knnd_server.storage.files import disk_errors
 
 
 class Retired(Unavailable):
@@ -40,7 +40,7 @@ class Model:
         self.recall = RecallMonitor()
         # Where both are held, `_checkpointing` is taken first.
         self._writing, self._checkpointing = threading.Condition(), threading.RLock()
-        self._commits: Combiner[None, Write, None] = Combiner(self._commit)
+        self._commits: Batcher[None, Write, None] = Batcher(self._commit)
 
     def describe(self, brief: bool = False) -> ModelInfo:
         return describe(self.name, self.version, self.recall, brief)
@@ -121,7 +121,7 @@ class Model:
         whole = parts[0].segment is version.parts[0].segment
         if self.shards and (
             whole
-            or any(p.segment.far for p in parts)
+            or any(p.segment.remote for p in parts)
             or sum(p.segment.size for p in parts) > PIECE_BYTES
         ):
             assert self.files is not None and self.files.cluster is not None

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from knnd.durable import sync
+from knnd._files.durable import sync
 from knnd.errors import Damaged
 from knnd.values import Array, Rows
-from knnd_server.models.cluster import Cluster
+from knnd_server.distributed.cluster import Cluster
+from knnd_server.distributed.shards import SHARD_PREFIX, RemoteSegment
 from knnd_server.models.describe import summary
 from knnd_server.models.schema import Schema
 from knnd_server.models.segment import Segment
@@ -21,13 +22,12 @@ from knnd_server.models.segment_files import (
     segment_from,
     write_segment,
 )
-from knnd_server.models.shards import SHARD_PREFIX, FarSegment
 from knnd_server.models.version import Version
 from knnd_server.models.writes import Change
-from knnd_server.store import tables
-from knnd_server.store.files import disk_errors, read_file, stem_of, write_file
-from knnd_server.store.log import Commit, Log
-from knnd_server.store.manifest import Counters, Manifest, read_manifest, write_manifest
+from knnd_server.storage import batches
+from knnd_server.storage.files import disk_errors, read_file, stem_of, write_file
+from knnd_server.storage.log import Commit, Log
+from knnd_server.storage.manifest import Counters, Manifest, read_manifest, write_manifest
 
 _BULK_BYTES = 1 << 20  # larger writes go straight to a segment file
 
@@ -89,10 +89,10 @@ class ModelFiles:
         deleted, name = np.concatenate([part.deleted() for part in version.parts]), None
         if len(deleted):
             stem = f"deleted-{version.counters.revision}"
-            name = write_file(self.folder, stem, tables.arrays_to_batch({"sequence": deleted}))
+            name = write_file(self.folder, stem, batches.arrays_to_batch({"sequence": deleted}))
         held_out = self.manifest.held_out if version.held_out is not None else None
         if version.held_out is not None and version.held_out is not self._held_out:
-            batch = tables.rows_to_batch(version.held_out, np.arange(len(version.held_out)))
+            batch = batches.rows_to_batch(version.held_out, np.arange(len(version.held_out)))
             held_out = write_file(self.folder, f"held-out-{version.counters.revision}", batch)
         return dataclasses.replace(
             self.manifest,
@@ -144,7 +144,7 @@ class ModelFiles:
             if added is not None and added.size > _BULK_BYTES:
                 file = write_segment(self.folder, added)
             elif added is not None:
-                rows = tables.batch_bytes(tables.rows_to_batch(added.rows, added.sequence))
+                rows = batches.batch_bytes(batches.rows_to_batch(added.rows, added.sequence))
             deleted = change.deleted.astype("<i8").tobytes()
             self.log.append(Commit(change.version.counters, file, rows, deleted), receipts)
         return len(rows) + len(deleted)
@@ -155,7 +155,7 @@ class ModelFiles:
         if file in known:
             return known[file], schema.grown(known[file].rows, with_points=False)
         if self.cluster and file.startswith(SHARD_PREFIX):
-            shard = FarSegment(self.cluster, self.folder / file, schema)
+            shard = RemoteSegment(self.cluster, self.folder / file, schema)
             return shard, shard.schema
         segment, schema = segment_from(read_file(self.folder / file), schema, file)
         restore_index(self.folder, segment, schema.settings)
@@ -178,7 +178,7 @@ class ModelFiles:
             if isinstance(entry, str):
                 segment, schema = self._segment(entry, schema, known)
             else:
-                segment, schema = segment_from(tables.read_batch(entry), schema)
+                segment, schema = segment_from(batches.read_batch(entry), schema)
             segments.append(segment)
         version = Version(fit_of(manifest.folder), schema, (), Counters(), np.empty(0, np.int64))
         for filed, run in itertools.groupby(segments, lambda segment: bool(segment.file)):
@@ -187,11 +187,11 @@ class ModelFiles:
         deleted = [np.frombuffer(commit.deleted, "<i8") for commit in commits]
         if manifest.deleted:
             deleted.append(
-                tables.batch_to_arrays(read_file(self.folder / manifest.deleted))[0]["sequence"]
+                batches.batch_to_arrays(read_file(self.folder / manifest.deleted))[0]["sequence"]
             )
         counters = commits[-1].counters if commits else manifest.counters
         if manifest.held_out:
-            self._held_out = tables.batch_to_rows(read_file(self.folder / manifest.held_out))[0]
+            self._held_out = batches.batch_to_rows(read_file(self.folder / manifest.held_out))[0]
         version = _without(version, deleted) if deleted else version
         return dataclasses.replace(version, counters=counters, held_out=self._held_out)
 

@@ -13,11 +13,8 @@ import numpy as np
 from knnd.settings import Settings
 from knnd.values import Array, Column, Rows, size_in_bytes
 from knnd_server.models.schema import Schema
-from knnd_server.models.tags import TagIndex, Test
-from knnd_server.search.engine import Found, search
-from knnd_server.search.indexes.base import State
-from knnd_server.search.searcher import Searcher
-from knnd_server.search.sparse_points import AnyPoints
+from knnd_server.models.tags import Predicate, TagIndex
+from knnd_server.search import IndexState, PointSet, Searcher, SearchResult, search
 
 TAIL_ROWS = 256
 """A segment of fewer rows gets an index only for a large batch. Refining them all is as quick."""
@@ -32,19 +29,19 @@ class Segment:
     """Raw values, with ids."""
     sequence: Array
     """Ascending. A row keeps its number for life, and an overwrite is a new row."""
-    points: AnyPoints
+    points: PointSet
     label_numbers: Array | None
     name: str = field(default_factory=lambda: secrets.token_hex(8))
     file: str = ""
     searcher: Searcher | None = None
     index_cached: bool = False
-    far: ClassVar[bool] = False
+    remote: ClassVar[bool] = False
     """Whether its points are on a cluster."""
 
     def __post_init__(self) -> None:
         self._building = threading.Lock()
         self._tags: dict[str, TagIndex] = {}
-        self._filters: dict[tuple[Test, ...], Array] = {}
+        self._filters: dict[tuple[Predicate, ...], Array] = {}
 
     @classmethod
     def of(cls, rows: Rows, sequence: Array, schema: Schema) -> "Segment":
@@ -65,7 +62,7 @@ class Segment:
         raw, values = self.rows.points, self.points.values
         return isinstance(raw, np.ndarray) and raw.ndim == 2 and np.may_share_memory(raw, values)
 
-    def _around(self, points: AnyPoints) -> dict[str, Any]:
+    def _around(self, points: PointSet) -> dict[str, Any]:
         """Fields for `Rows` such that values that were held once stay held once."""
         return {"points": points.values} if self._unencoded else {}
 
@@ -106,7 +103,7 @@ class Segment:
         return self.searcher is None and len(self) >= TAIL_ROWS
 
     def build_index(
-        self, settings: Settings, saved: State | None = None, always: bool = False
+        self, settings: Settings, saved: IndexState | None = None, always: bool = False
     ) -> None:
         """Builds the index once, however many threads ask."""
         with self._building:
@@ -121,11 +118,11 @@ class Segment:
     def searching(
         self,
         settings: Settings,
-        queries: AnyPoints,
+        queries: PointSet,
         k: int,
         allowed: Array | None,
         recall: float | None,
-    ) -> Callable[[Array], Found]:
+    ) -> Callable[[Array], SearchResult]:
         """Begins a search, and returns what finishes it, given how far each query need look.
 
         Segments elsewhere work in between.
@@ -150,17 +147,17 @@ class Segment:
         places = known.searchsorted(ids, side="right") - 1
         return np.where(known[places] == ids, order[places], -1)
 
-    def passing(self, tests: tuple[Test, ...]) -> Array:
+    def passing(self, predicates: tuple[Predicate, ...]) -> Array:
         """Which rows pass every test, deleted or not."""
-        passes = self._filters.get(tests)
+        passes = self._filters.get(predicates)
         if passes is None:
             passes = np.ones(len(self), np.bool_)
-            for test in tests:
+            for test in predicates:
                 column = (self.rows.tags or {}).get(test.tag)
                 if column is not None and test.tag not in self._tags:
                     self._tags[test.tag] = TagIndex(column)
                 passes &= column is not None and self._tags[test.tag].passing(test)
             if len(self._filters) >= _FILTERS_KEPT:
                 self._filters.clear()
-            self._filters[tests] = passes
+            self._filters[predicates] = passes
         return passes

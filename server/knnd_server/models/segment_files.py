@@ -7,12 +7,11 @@ from typing import Any
 
 from knnd.errors import Damaged
 from knnd.settings import Settings
-from knnd_server.memory import aligned_copy
 from knnd_server.models.schema import Schema
 from knnd_server.models.segment import Segment
-from knnd_server.search import indexes
-from knnd_server.store import tables
-from knnd_server.store.files import read_file, stem_of, write_file
+from knnd_server.search import aligned_copy, index_cache_key
+from knnd_server.storage import batches
+from knnd_server.storage.files import read_file, stem_of, write_file
 
 _log = logging.getLogger(__name__)
 INDEX_SUFFIX = "-index"
@@ -22,14 +21,14 @@ def write_segment(folder: Path, segment: Segment) -> str:
     """Writes it unless it has a file already, and returns the file's name."""
     if not segment.file:
         segment.file = write_file(
-            folder, segment.name, tables.rows_to_batch(segment.rows, segment.sequence)
+            folder, segment.name, batches.rows_to_batch(segment.rows, segment.sequence)
         )
     return segment.file
 
 
 def segment_from(batch: Any, schema: Schema, file: str = "") -> tuple[Segment, Schema]:
     """A stored batch of rows, and the schema grown to know them."""
-    rows, sequence = tables.batch_to_rows(batch)
+    rows, sequence = batches.batch_to_rows(batch)
     schema = schema.grown(rows)
     segment = Segment.of(rows, sequence, schema)
     if file:
@@ -40,7 +39,7 @@ def segment_from(batch: Any, schema: Schema, file: str = "") -> tuple[Segment, S
 def cache_index(folder: Path, segment: Segment, settings: Settings) -> None:
     if segment.searcher and not segment.index_cached and (state := segment.searcher.state()):
         with contextlib.suppress(OSError):  # it can be built again
-            batch = tables.arrays_to_batch(state, indexes.cache_key(settings, segment.points))
+            batch = batches.arrays_to_batch(state, index_cache_key(settings, segment.points))
             name = write_file(folder, segment.name + INDEX_SUFFIX, batch)
             segment.index_cached = True
             for stale in folder.glob(f"{segment.name}{INDEX_SUFFIX}.*.arrow"):
@@ -52,11 +51,11 @@ def restore_index(folder: Path, segment: Segment, settings: Settings) -> None:
     """From its cache, if there is one that is whole and was made by these kernels and libraries."""
     for path in folder.glob(f"{segment.name}{INDEX_SUFFIX}.*.arrow"):
         try:
-            state, key = tables.batch_to_arrays(read_file(path))
+            state, key = batches.batch_to_arrays(read_file(path))
         except Damaged as damage:
             _log.warning("rebuilding an index: %s", damage)
             continue
-        if key == indexes.cache_key(settings, segment.points):
+        if key == index_cache_key(settings, segment.points):
             segment.build_index(
                 settings, {name: aligned_copy(array) for name, array in state.items()}
             )

@@ -49,7 +49,7 @@ def stored_tag(name: str, column: Column) -> Column:
 
 
 @dataclass(frozen=True)
-class Test:
+class Predicate:
     """A checked condition. Python's own values compare integers and floats exactly."""
 
     tag: str
@@ -57,8 +57,10 @@ class Test:
     values: tuple[Any, ...]
 
 
-def checked_tests(conditions: Iterable[Condition], kinds: dict[str, str]) -> tuple[Test, ...]:
-    tests = []
+def checked_predicates(
+    conditions: Iterable[Condition], kinds: dict[str, str]
+) -> tuple[Predicate, ...]:
+    predicates = []
     for condition in conditions:
         tag, test, values = condition.tag, condition.test, condition.values
         if tag not in kinds:
@@ -75,10 +77,10 @@ def checked_tests(conditions: Iterable[Condition], kinds: dict[str, str]) -> tup
         kind = _kind(values)
         if kind and kinds[tag] and kind != kinds[tag] and not {kind, kinds[tag]} <= set(_NUMBERS):
             raise InvalidInput(f"tag {show(tag)} holds {kinds[tag]} values, not {kind} ones")
-        tests.append(Test(tag, test, tuple(_plain(values).ravel().tolist())))
-    if len(tests) > MAX_CONDITIONS:
-        raise InvalidInput(f"a filter can have {MAX_CONDITIONS} conditions, not {len(tests)}")
-    return tuple(tests)
+        predicates.append(Predicate(tag, test, tuple(_plain(values).ravel().tolist())))
+    if len(predicates) > MAX_CONDITIONS:
+        raise InvalidInput(f"a filter can have {MAX_CONDITIONS} conditions, not {len(predicates)}")
+    return tuple(predicates)
 
 
 def _plain(column: Column) -> Column:
@@ -107,7 +109,7 @@ class TagIndex:
             places, value, key=key
         )
 
-    def passing(self, test: Test) -> Array:
+    def passing(self, test: Predicate) -> Array:
         passes = np.zeros(len(self._values) + 1, np.bool_)  # the last stands for a missing value
         for value in test.values:
             low, high = self._span(value)

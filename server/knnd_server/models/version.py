@@ -12,12 +12,10 @@ from knnd.values import Array, Column, Rows
 from knnd_server.models.labels import Classes
 from knnd_server.models.schema import CLASSIFICATION, REGRESSION, Schema
 from knnd_server.models.segment import Segment
-from knnd_server.models.tags import Test
+from knnd_server.models.tags import Predicate
 from knnd_server.predict.votes import Neighborhoods
-from knnd_server.search.engine import Found
-from knnd_server.search.indexes.base import ANY_DISTANCE
-from knnd_server.search.sparse_points import AnyPoints
-from knnd_server.store.manifest import Counters
+from knnd_server.search import ANY_DISTANCE, PointSet, SearchResult
+from knnd_server.storage.manifest import Counters
 
 _MEANING = ("k", "weights", "metric", "p", "class_weights", "device")  # settings, less the index's
 
@@ -33,10 +31,10 @@ class Part:
     def count(self) -> int:
         return len(self.segment) if self.alive is None else int(np.count_nonzero(self.alive))
 
-    def allowed(self, tests: tuple[Test, ...]) -> Array | None:
-        if not tests:
+    def allowed(self, predicates: tuple[Predicate, ...]) -> Array | None:
+        if not predicates:
             return self.alive
-        passes = self.segment.passing(tests)
+        passes = self.segment.passing(predicates)
         return passes if self.alive is None else passes & self.alive
 
     def without(self, rows: Array) -> "Part":
@@ -90,19 +88,23 @@ class Version:
         return sum(part.segment.size for part in self.parts)
 
     def search(
-        self, queries: AnyPoints, k: int, tests: tuple[Test, ...] = (), recall: float | None = 1.0
-    ) -> Found:
+        self,
+        queries: PointSet,
+        k: int,
+        predicates: tuple[Predicate, ...] = (),
+        recall: float | None = 1.0,
+    ) -> SearchResult:
         """With a recall of None, at the model's own setting."""
         settings = self.schema.settings
         begun = [
-            part.segment.searching(settings, queries, k, part.allowed(tests), recall)
+            part.segment.searching(settings, queries, k, part.allowed(predicates), recall)
             for part in self.parts
         ]
         found = [begun[0](ANY_DISTANCE)]
         # Later parts are smaller, and need look no farther than the first one's k-th neighbour.
         full = len(begun) > 1 and found[0].rows.shape[1] == k
         within = found[0].distances[:, -1].copy() if full else ANY_DISTANCE
-        return Found.merge(found + [finish(within) for finish in begun[1:]], self.starts, k)
+        return SearchResult.merge(found + [finish(within) for finish in begun[1:]], self.starts, k)
 
     def gather(self, rows: Array, field: Callable[[Segment], Array | None]) -> Array:
         """A per-row field of the segments, for row numbers of any shape."""
@@ -132,7 +134,7 @@ class Version:
         sizes = self.classes.sizes
         return np.asarray(sizes.sum() / (len(sizes) * sizes))
 
-    def neighborhoods(self, found: Found) -> Neighborhoods:
+    def neighborhoods(self, found: SearchResult) -> Neighborhoods:
         answers = self.answers(found.rows)
         assert answers is not None
         classes = len(self.classes.values) if self.schema.task == CLASSIFICATION else 0
@@ -149,8 +151,8 @@ class Version:
                 found[live] = rows[live] + start
         return found
 
-    def live_rows(self, tests: tuple[Test, ...] = ()) -> Array:
-        masks = ((part.allowed(tests), len(part.segment)) for part in self.parts)
+    def live_rows(self, predicates: tuple[Predicate, ...] = ()) -> Array:
+        masks = ((part.allowed(predicates), len(part.segment)) for part in self.parts)
         return np.flatnonzero(
             np.concatenate([np.ones(n, bool) if m is None else m for m, n in masks])
         )
@@ -166,7 +168,7 @@ class Version:
         order = rows.argsort()
         return self._segment_of(rows[order]).rows[order.argsort()]
 
-    def points(self, rows: Array) -> AnyPoints:
+    def points(self, rows: Array) -> PointSet:
         """Of ascending rows."""
         return self._segment_of(rows).points
 

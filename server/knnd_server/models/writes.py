@@ -13,7 +13,7 @@ from knnd_server.limits import MAX_POINTS
 from knnd_server.models.schema import COUNTED, Schema
 from knnd_server.models.segment import TAIL_ROWS, Segment
 from knnd_server.models.version import Part, Version
-from knnd_server.store.manifest import Counters
+from knnd_server.storage.manifest import Counters
 
 
 @dataclass(eq=False)
@@ -87,7 +87,7 @@ def next_revision(version: Version) -> Version:
 def _with_one_tail(version: Version, merging: Container[Segment]) -> Version:
     """Small writes gather in the last part, until it is large enough for an index."""
     *older, last = version.parts
-    if not older or older[-1].segment in merging or older[-1].segment.far:
+    if not older or older[-1].segment in merging or older[-1].segment.remote:
         return version
     if max(len(older[-1].segment), len(last.segment)) >= TAIL_ROWS:
         return version

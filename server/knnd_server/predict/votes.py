@@ -6,7 +6,7 @@ import numpy as np
 
 from knnd.values import Array
 from knnd_server.predict.weights import WEIGHTINGS
-from knnd_server.search.kernels.jit import kernel
+from knnd_server.search import kernel
 
 _TIE = 1 + 1e-13  # totals this close differ only by the order in which they were summed
 _EQUAL = np.empty((0, 0))

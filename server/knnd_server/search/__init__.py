@@ -1,1 +1,37 @@
-"""Finding neighbours: an index proposes candidates, and one refine step makes them exact."""
+"""Finding neighbours: an index proposes candidates, and one refine step makes them exact.
+
+The layers above import these names, and nothing from deeper in the package.
+"""
+
+from knnd_server.search.alignment import aligned_copy
+from knnd_server.search.calibration import recalls
+from knnd_server.search.engine import SearchResult, search
+from knnd_server.search.indexes import check_index, choose_index, index_cache_key
+from knnd_server.search.indexes.base import ANY_DISTANCE, EVERY_ROW, IndexState
+from knnd_server.search.kernels.jit import kernel
+from knnd_server.search.points import Points, frozen
+from knnd_server.search.searcher import Searcher
+from knnd_server.search.sparse_points import PointSet, SparsePoints
+from knnd_server.search.threads import POOL, work_in_background, working_alone
+
+__all__ = [
+    "ANY_DISTANCE",
+    "EVERY_ROW",
+    "POOL",
+    "IndexState",
+    "PointSet",
+    "Points",
+    "SearchResult",
+    "Searcher",
+    "SparsePoints",
+    "aligned_copy",
+    "check_index",
+    "choose_index",
+    "frozen",
+    "index_cache_key",
+    "kernel",
+    "recalls",
+    "search",
+    "work_in_background",
+    "working_alone",
+]

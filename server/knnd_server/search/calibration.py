@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from knnd.values import Array
-from knnd_server.search.engine import Found, search
+from knnd_server.search.engine import SearchResult, search
 from knnd_server.search.indexes.base import Effort, Index, Rough
 from knnd_server.search.points import Points
 
@@ -63,7 +63,7 @@ class Calibration:
         self._points, self._exact, self._rough = points, exact, rough
         self._anchors = sorted({*_ANCHORS, k})
         self._trials = {tuple(key): Trial(*trial) for key, trial in json.loads(saved or "[]")}
-        self._truths: dict[int, Found] = {}
+        self._truths: dict[int, SearchResult] = {}
         self._choices: dict[tuple[int, float, bool], Choice | None] = {}
         self._folds: list[tuple[Points, Array]] = []
         self._sealed = rough.needs_held_out and saved is not None
@@ -137,7 +137,7 @@ class Calibration:
         allowed[hidden_from(self._points, self._exact, asked)] = False
         return self._points[asked].as_queries(), allowed
 
-    def _search(self, k: int, effort: Effort | None) -> tuple[Found, float]:
+    def _search(self, k: int, effort: Effort | None) -> tuple[SearchResult, float]:
         points = self._points
         if not self._folds:
             count = math.ceil(len(points.reserved) / (_MOST_HIDDEN * len(points)))
@@ -148,4 +148,4 @@ class Calibration:
             search(points, self._exact, queries, k, allowed, rough or None)
             for queries, allowed in self._folds
         ]
-        return Found.stack(found), time.perf_counter() - start
+        return SearchResult.stack(found), time.perf_counter() - start

@@ -10,7 +10,7 @@ import numpy as np
 
 from knnd.values import Array
 from knnd_server.search import indexes
-from knnd_server.search.engine import Found, search
+from knnd_server.search.engine import SearchResult, search
 from knnd_server.search.indexes.base import Index, Recipe
 from knnd_server.search.points import Points
 
@@ -50,9 +50,9 @@ class Thinned:
     points: Points
     index: Index | None
 
-    def search(self, queries: Points, k: int) -> Found:
+    def search(self, queries: Points, k: int) -> SearchResult:
         found = search(self.points, self.index, queries, k, None)
-        return Found(self.rows[found.rows], found.distances)
+        return SearchResult(self.rows[found.rows], found.distances)
 
 
 class Copies:

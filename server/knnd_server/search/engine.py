@@ -9,7 +9,7 @@ from knnd.values import Array
 from knnd_server.search.indexes.base import ANY_DISTANCE, EVERY_ROW, Candidates, Index, Screen
 from knnd_server.search.kernels.refine import reaches, refine
 from knnd_server.search.points import frozen
-from knnd_server.search.sparse_points import AnyPoints
+from knnd_server.search.sparse_points import PointSet
 from knnd_server.search.threads import POOL
 
 _WIDENING = 8
@@ -19,24 +19,26 @@ _THREAD_WORK = 1 << 25  # stored values x queries; less than this is not worth w
 
 
 @dataclass(slots=True)
-class Found:
+class SearchResult:
     """Each query's neighbours, nearest first. Both arrays are [query, k]."""
 
     rows: Array
     distances: Array
 
-    def __getitem__(self, part: slice | Array | tuple[slice | Array, ...]) -> "Found":
-        return Found(self.rows[part], self.distances[part])
+    def __getitem__(self, part: slice | Array | tuple[slice | Array, ...]) -> "SearchResult":
+        return SearchResult(self.rows[part], self.distances[part])
 
     @staticmethod
-    def stack(parts: Sequence["Found"]) -> "Found":
+    def stack(parts: Sequence["SearchResult"]) -> "SearchResult":
         """For consecutive queries, as one."""
         if len(parts) == 1:
             return parts[0]
-        return Found(np.vstack([p.rows for p in parts]), np.vstack([p.distances for p in parts]))
+        return SearchResult(
+            np.vstack([p.rows for p in parts]), np.vstack([p.distances for p in parts])
+        )
 
     @staticmethod
-    def merge(parts: Sequence["Found"], starts: Array, k: int) -> "Found":
+    def merge(parts: Sequence["SearchResult"], starts: Array, k: int) -> "SearchResult":
         """The nearest k over consecutive runs of rows, each numbered on from its start."""
         if len(parts) == 1:
             return parts[0]
@@ -44,18 +46,18 @@ class Found:
         distances = np.hstack([part.distances for part in parts])
         # A stable sort leaves equal distances in stored order.
         nearest = distances.argsort(axis=1, kind="stable")[:, :k]
-        return Found(rows, distances)[np.arange(len(rows))[:, None], nearest]
+        return SearchResult(rows, distances)[np.arange(len(rows))[:, None], nearest]
 
 
 def search(
-    points: AnyPoints,
+    points: PointSet,
     index: Index | None,
-    queries: AnyPoints,
+    queries: PointSet,
     k: int,
     allowed: Array | None,
     rough: Index | None = None,
     within: Array = ANY_DISTANCE,
-) -> Found:
+) -> SearchResult:
     """The min(k, allowed rows) nearest of the points. Equal distances go to the earlier row.
 
     With no index, every allowed row is refined. With a `rough` one, its candidates are taken on
@@ -65,7 +67,7 @@ def search(
     passing = len(points) if allowed is None else int(np.count_nonzero(allowed))
     k = min(k, passing)
     if k == 0 or len(queries) == 0:
-        return Found(np.empty((len(queries), k), np.int64), np.empty((len(queries), k)))
+        return SearchResult(np.empty((len(queries), k), np.int64), np.empty((len(queries), k)))
     if index and allowed is not None and not rough and passing < _NARROW * len(points):
         fallback = None if passing * _FEW_PASS < len(points) else index
         index = index.narrowed(allowed, passing, len(queries)) or fallback
@@ -75,13 +77,15 @@ def search(
 
 @dataclass(slots=True)
 class _Search:
-    points: AnyPoints
+    points: PointSet
     exact: Index | None
     k: int
     allowed: Array
     passing: int
 
-    def run(self, queries: AnyPoints, rough: Index | None, widened: int, within: Array) -> Found:
+    def run(
+        self, queries: PointSet, rough: Index | None, widened: int, within: Array
+    ) -> SearchResult:
         index = rough or self.exact
         width = widened * index.width(self.k, self.passing / len(self.points)) if index else self.k
         if widened == 1 and isinstance(index, Screen):  # it fills only the room that it needs
@@ -89,9 +93,11 @@ class _Search:
         if not self.k < width < self.passing:
             index, width = None, self.k
 
-        found = Found(np.empty((len(queries), self.k), np.int64), np.empty((len(queries), self.k)))
+        found = SearchResult(
+            np.empty((len(queries), self.k), np.int64), np.empty((len(queries), self.k))
+        )
 
-        def settle(block: AnyPoints, within: Array, out: Found) -> None:
+        def settle(block: PointSet, within: Array, out: SearchResult) -> None:
             unsettled = self._attempt(index, block, width, widened, within, out)
             if index and len(unsettled):
                 # Widths grow geometrically, so even a sea of equal distances costs linear time.
@@ -114,11 +120,11 @@ class _Search:
     def _attempt(
         self,
         index: Index | None,
-        queries: AnyPoints,
+        queries: PointSet,
         width: int,
         widened: int,
         within: Array,
-        out: Found,
+        out: SearchResult,
     ) -> Array:
         """Fills `out`, and returns the queries whose answers are not proven."""
         if index is None:
@@ -144,7 +150,7 @@ class _Search:
         return np.concatenate(POOL.map_blocks(refine_block, len(queries), len(queries), 256))
 
     def _refine(
-        self, queries: AnyPoints, candidates: Candidates, within: Array, out: Found
+        self, queries: PointSet, candidates: Candidates, within: Array, out: SearchResult
     ) -> Array:
         points = self.points
         return refine(

@@ -7,23 +7,25 @@ from knnd.values import Array
 from knnd_server.search import indexes
 from knnd_server.search.calibration import Calibration, hidden_from
 from knnd_server.search.copies import Copies
-from knnd_server.search.engine import Found, search
-from knnd_server.search.indexes.base import ANY_DISTANCE, Effort, Index, Rough, State
+from knnd_server.search.engine import SearchResult, search
+from knnd_server.search.indexes.base import ANY_DISTANCE, Effort, Index, IndexState, Rough
 from knnd_server.search.points import Points
-from knnd_server.search.sparse_points import AnyPoints
+from knnd_server.search.sparse_points import PointSet
 
 _LEAST_CALIBRATED = 2048  # points; fewer cannot spare queries, and are quick to search exactly
 _LEAST_SHARE = 0.7  # recall is calibrated with all rows allowed, and fails under heavy filters
 
 
-def _part(state: State | None, prefix: str) -> State | None:
+def _part(state: IndexState | None, prefix: str) -> IndexState | None:
     return {
         n.removeprefix(prefix): a for n, a in (state or {}).items() if n.startswith(prefix)
     } or None
 
 
 class Searcher:
-    def __init__(self, points: AnyPoints, settings: Settings, saved: State | None = None) -> None:
+    def __init__(
+        self, points: PointSet, settings: Settings, saved: IndexState | None = None
+    ) -> None:
         self._points, self._settings = points, settings
         recipe, separate = indexes.recipes(settings, points)
         plain = points.plain()
@@ -49,7 +51,7 @@ class Searcher:
                 self._rough.complete(plain)
             self.expected_recall()
 
-    def state(self) -> State:
+    def state(self) -> IndexState:
         """What is worth keeping on disk."""
         own = self._exact.state() if self._exact else None
         state = {f"exact.{name}": array for name, array in (own or {}).items()}
@@ -85,12 +87,12 @@ class Searcher:
 
     def search(
         self,
-        queries: AnyPoints,
+        queries: PointSet,
         k: int,
         allowed: Array | None,
         recall: float | None,
         within: Array = ANY_DISTANCE,
-    ) -> Found:
+    ) -> SearchResult:
         """With no recall, at the model's own setting."""
         if self._copies and allowed is None and (thinned := self._copies.thinned(k)):
             return thinned.search(queries, k)
@@ -99,4 +101,4 @@ class Searcher:
         found = search(self._points, self._exact, queries, wanted, allowed, rough, within)
         if wanted == k:
             return found
-        return Found(found.rows[:, :k].copy(), found.distances[:, :k].copy())
+        return SearchResult(found.rows[:, :k].copy(), found.distances[:, :k].copy())

@@ -75,5 +75,5 @@ class SparsePoints:
         return self
 
 
-AnyPoints = Any
+PointSet = Any
 """`Points` or `SparsePoints`. One model's points and queries are always of the same one."""

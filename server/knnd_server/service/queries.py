@@ -3,17 +3,17 @@
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
-from knnd import merging
-from knnd.combiner import Combiner
+from knnd._data.outputs import merge
+from knnd._transport import merging
+from knnd._transport.batcher import Batcher
 from knnd.errors import InvalidInput
 from knnd.messages import QueryRequest, QueryResponse
-from knnd.outputs import merge
 from knnd.values import count_rows
-from knnd_server.insight.calibrations import Calibrations
+from knnd_server.insight.conformal_cache import ConformalCache
 from knnd_server.limits import MAX_REPLY_BYTES, in_units
 from knnd_server.models.catalog import Catalog
-from knnd_server.search.threads import POOL, working_alone
-from knnd_server.service.questions import Question
+from knnd_server.search import POOL, working_alone
+from knnd_server.service.query_plan import QueryPlan
 
 _LARGE_AT_ONCE = 2
 
@@ -21,13 +21,13 @@ _LARGE_AT_ONCE = 2
 class Queries:
     def __init__(self, catalog: Catalog) -> None:
         self.on_batch: Callable[[int], object] = lambda rows: None
-        self._catalog, self._calibrations = catalog, Calibrations()
+        self._catalog, self._calibrations = catalog, ConformalCache()
         # Half the cores search. Calls take the others, and batches grow while they wait.
-        self._small = Combiner(self._answer_together, lanes=max(POOL.size // 2, 1))
+        self._small = Batcher(self._answer_together, lanes=max(POOL.size // 2, 1))
         self._large = threading.Semaphore(_LARGE_AT_ONCE)
 
-    def _question(self, request: QueryRequest) -> Question:
-        return Question(self._catalog.get(request.model), request, self._calibrations)
+    def _question(self, request: QueryRequest) -> QueryPlan:
+        return QueryPlan(self._catalog.get(request.model), request, self._calibrations)
 
     def answer(self, request: QueryRequest) -> QueryResponse:
         if like := merging.likeness(request):  # these never queue behind large ones

@@ -13,18 +13,17 @@ from knnd import messages as m
 from knnd.errors import InvalidInput, NotFound, ReadOnly, show_all
 from knnd.settings import INDEX_OPTIONS, Settings, checked
 from knnd.values import Rows
-from knnd_server.insight import editing, evaluation, trials, tuning
+from knnd_server.distributed.sharded_fit import fit_sharded
+from knnd_server.insight import editing, evaluation, tuning, validation
 from knnd_server.limits import MAX_HELD_OUT, MemoryBudget
 from knnd_server.models.catalog import Catalog, check_name
 from knnd_server.models.model import Retired
 from knnd_server.models.schema import Schema
-from knnd_server.models.tags import checked_tests
+from knnd_server.models.tags import checked_predicates
 from knnd_server.models.version import Version
 from knnd_server.models.writes import Write, first_version
-from knnd_server.search import indexes
-from knnd_server.search.threads import working_alone
+from knnd_server.search import check_index, working_alone
 from knnd_server.service.queries import Queries
-from knnd_server.service.sharded_fit import fit_sharded
 from knnd_server.service.uploads import first_of, gathered_ids, gathered_rows, pieces_of
 
 _READ_BYTES = 2 << 20
@@ -73,7 +72,7 @@ class Service:
                     )
                 rows = reserved.enter_context(gathered_rows(first, stream, self._budget))
                 version = first_version("", Schema.fit(rows, options), rows)
-                indexes.check(version.schema.settings, version.parts[0].segment.points)
+                check_index(version.schema.settings, version.parts[0].segment.points)
                 return tuning.tune(version, options) if options.get("tune") else version
 
             model = self.catalog.publish(first.model, first.request_id, first.replace, fit)
@@ -101,7 +100,7 @@ class Service:
                 rows,
                 dataclasses.replace(source.schema, settings=settings, tuning=None, sharded=False),
             )
-            indexes.check(settings, version.parts[0].segment.points)
+            check_index(settings, version.parts[0].segment.points)
             return version
 
         with self._budget.reserve(source.size):
@@ -176,7 +175,7 @@ class Service:
         while True:
             with contextlib.suppress(Retired):  # then it belongs to the fit that has the name now
                 result = self.catalog.get(name).write(write)
-                self.catalog.upkeep.wake()
+                self.catalog.compactor.wake()
                 return result
 
     def upsert_points(
@@ -198,16 +197,16 @@ class Service:
         self, first: m.GetPointsRequest, stream: Iterable[Any]
     ) -> Iterator[m.GetPointsResponse]:
         version = self.catalog.get(first.model).version
-        tests = checked_tests(first.where, version.schema.tag_kinds)
+        predicates = checked_predicates(first.where, version.schema.tag_kinds)
         if first.ids is None:
-            rows = version.live_rows(tests)
-            rows = trials.sample_of(rows, first.sample) if first.sample > 0 else rows
+            rows = version.live_rows(predicates)
+            rows = validation.sample_of(rows, first.sample) if first.sample > 0 else rows
         else:
             ids = version.schema.check_ids(gathered_ids(first, stream, self._budget))
             rows = version.find(ids)
             if (rows < 0).any():
                 raise NotFound(f"there is no point with the id {show_all(ids[rows < 0])}")
-            rows = rows[np.isin(rows, version.live_rows(tests))] if tests else rows
+            rows = rows[np.isin(rows, version.live_rows(predicates))] if predicates else rows
         step = max(_READ_BYTES * int(version.starts[-1]) // max(version.size, 1), 1)
         for start in range(0, max(len(rows), 1), step):
             yield m.GetPointsResponse(version.read(rows[start : start + step]))

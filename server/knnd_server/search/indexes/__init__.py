@@ -7,9 +7,9 @@ from typing import Any
 from knnd.errors import InvalidInput
 from knnd.settings import Settings
 from knnd_server.search.indexes import devices
-from knnd_server.search.indexes.base import Recipe, State
+from knnd_server.search.indexes.base import IndexState, Recipe
 from knnd_server.search.kernels.jit import BUILD
-from knnd_server.search.sparse_points import AnyPoints, SparsePoints
+from knnd_server.search.sparse_points import PointSet, SparsePoints
 
 _GPU_VALUES = 1 << 24  # under this many, the CPU is done in the time that launches and copies take
 _FEW = 16  # dimensions; trees and boxes then skip nearly everything, which a GPU cannot
@@ -42,7 +42,7 @@ KINDS = {
 }
 
 
-def check(settings: Settings, points: AnyPoints) -> None:
+def check_index(settings: Settings, points: PointSet) -> None:
     """Refuses, at fit, what cannot be served here."""
     name, metric, device = settings.index, points.metric.name, settings.device
     if device.startswith("cuda"):
@@ -63,7 +63,7 @@ def check(settings: Settings, points: AnyPoints) -> None:
             raise InvalidInput(f"{option} is a setting of the {owners} index, and not of {name}")
 
 
-def choose(settings: Settings, points: AnyPoints) -> Recipe:
+def choose_index(settings: Settings, points: PointSet) -> Recipe:
     """The index and device. A model moved to a machine that lacks its own gets what is there."""
     name, device = settings.index, settings.device
     if isinstance(points, SparsePoints):
@@ -82,20 +82,20 @@ def choose(settings: Settings, points: AnyPoints) -> Recipe:
     return Recipe(name, size=size, approximate=settings.recall < 1)
 
 
-def recipes(settings: Settings, points: AnyPoints) -> tuple[Recipe, Recipe | None]:
+def recipes(settings: Settings, points: PointSet) -> tuple[Recipe, Recipe | None]:
     """The exact index, and any separate approximate one."""
-    chosen = choose(settings, points)
+    chosen = choose_index(settings, points)
     return (Recipe("scan"), chosen) if KINDS[chosen.name].expert else (chosen, None)
 
 
-def cache_key(settings: Settings, points: AnyPoints) -> str:
+def index_cache_key(settings: Settings, points: PointSet) -> str:
     """A saved index is used only where this is unchanged: same recipe, kernels and library."""
-    recipe = choose(settings, points)
+    recipe = choose_index(settings, points)
     library = importlib.import_module(KINDS[recipe.name].library)
     return f"{recipe} {BUILD} {library.__version__}"
 
 
-def build(recipe: Recipe, points: AnyPoints, saved: State | None = None, *extra: Any) -> Any:
+def build(recipe: Recipe, points: PointSet, saved: IndexState | None = None, *extra: Any) -> Any:
     """An `Index`, a `Rough` or None, over plain points."""
     module, name = KINDS[recipe.name].path.rsplit(".", 1)
     return getattr(importlib.import_module(f"{__name__}.{module}"), name)(

@@ -10,7 +10,7 @@ from knnd.settings import Settings
 from knnd.values import Array
 from knnd_server.search.points import Points, frozen
 
-State = dict[str, Array]
+IndexState = dict[str, Array]
 Effort = tuple[float, ...]
 """How hard an approximate index looks. What the numbers mean is its own affair."""
 EVERY_ROW = frozen(np.empty(0, np.bool_))
@@ -120,7 +120,7 @@ class Index(ABC):
         """An index of only the `passing` allowed rows, where this many queries would repay it."""
         return None
 
-    def state(self) -> State | None:
+    def state(self) -> IndexState | None:
         """Arrays worth keeping on disk, because they are slow to compute."""
         return None
 
@@ -141,7 +141,7 @@ class Rough(ABC):
         """An index whose floors are infinite: what it leaves out is simply given up."""
 
     @abstractmethod
-    def state(self) -> State: ...
+    def state(self) -> IndexState: ...
 
     def pinned(self, k: int, settings: Settings) -> Effort | None:
         """The effort that expert settings name, if they do."""

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from knnd.values import Array
-from knnd_server.memory import aligned_copy
-from knnd_server.search.indexes.base import EVERY_ROW, Candidates, Recipe, Screen, State
+from knnd_server.search.alignment import aligned_copy
+from knnd_server.search.indexes.base import EVERY_ROW, Candidates, IndexState, Recipe, Screen
 from knnd_server.search.kernels.boxes import FAN, Tree, arrange, scan_boxes
 from knnd_server.search.points import Points
 from knnd_server.search.threads import POOL
@@ -50,7 +50,7 @@ def _tree_of(values: Array, rows: Array, power: float) -> Tree:
 class BoxIndex(Screen):
     block, room = 4096, 1 << 18
 
-    def __init__(self, points: Points, recipe: Recipe, saved: State | None) -> None:
+    def __init__(self, points: Points, recipe: Recipe, saved: IndexState | None) -> None:
         self._frame = points.frame
         values, rows = self._frame.place(points)[0], np.arange(len(points), dtype=np.int32)
         self._tree = _tree_of(values, rows, points.metric.power)

@@ -5,14 +5,14 @@ import numpy as np
 
 from knnd.values import Array
 from knnd_server.search.indexes import rounding
-from knnd_server.search.indexes.base import Candidates, Index, Recipe, State
+from knnd_server.search.indexes.base import Candidates, Index, IndexState, Recipe
 from knnd_server.search.points import Points
 
 
 class FlatIndex(Index):
     own_threads = True
 
-    def __init__(self, points: Points, recipe: Recipe, saved: State | None) -> None:
+    def __init__(self, points: Points, recipe: Recipe, saved: IndexState | None) -> None:
         self._frame = points.frame
         metric = faiss.METRIC_L1 if points.metric.name == "manhattan" else faiss.METRIC_L2
         self._index = faiss.IndexFlat(points.dimensions, metric)

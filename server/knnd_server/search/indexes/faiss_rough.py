@@ -9,7 +9,14 @@ import numpy as np
 
 from knnd.settings import Settings
 from knnd.values import Array
-from knnd_server.search.indexes.base import Approximation, Candidates, Effort, Recipe, Rough, State
+from knnd_server.search.indexes.base import (
+    Approximation,
+    Candidates,
+    Effort,
+    IndexState,
+    Recipe,
+    Rough,
+)
 from knnd_server.search.points import Points
 from knnd_server.search.threads import POOL
 
@@ -22,7 +29,7 @@ def _steps(low: float, high: float, ratio: float) -> list[int]:
 
 class _FaissIndex(Rough):
     def __init__(
-        self, points: Points, recipe: Recipe, saved: State | None, held_out: Array
+        self, points: Points, recipe: Recipe, saved: IndexState | None, held_out: Array
     ) -> None:
         self._frame, self._count, self._size = points.frame, len(points), recipe.size
         faiss.omp_set_num_threads(
@@ -37,10 +44,10 @@ class _FaissIndex(Rough):
     def _search(self, placed: Array, effort: Effort, width: int) -> Array:
         """Rows, with -1 for none. Those that are not allowed are dropped later."""
 
-    def _restore(self, saved: State) -> None:
+    def _restore(self, saved: IndexState) -> None:
         self._index: Any = faiss.deserialize_index(saved["faiss"])
 
-    def state(self) -> State:
+    def state(self) -> IndexState:
         return {"faiss": faiss.serialize_index(self._index)}
 
     def _add(self, points: Points) -> None:
@@ -124,11 +131,11 @@ class HnswIndex(_FaissIndex):
         faiss.omp_set_num_threads(POOL.threads_here())
         self._add(points[self._late])
 
-    def _restore(self, saved: State) -> None:
+    def _restore(self, saved: IndexState) -> None:
         super()._restore(saved)
         self._rows = saved["nodes"]
 
-    def state(self) -> State:
+    def state(self) -> IndexState:
         return super().state() | {"nodes": self._rows}
 
     def ladders(self, k: int) -> list[list[Effort]]:

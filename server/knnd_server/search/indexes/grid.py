@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from knnd.values import Array
-from knnd_server.memory import aligned
-from knnd_server.search.indexes.base import Candidates, Recipe, Screen, State
+from knnd_server.search.alignment import aligned
+from knnd_server.search.indexes.base import Candidates, IndexState, Recipe, Screen
 from knnd_server.search.kernels.grid import TILE, Grid, scan_grid, snap
 from knnd_server.search.points import Points
 from knnd_server.search.threads import POOL
@@ -15,7 +15,7 @@ from knnd_server.search.threads import POOL
 class GridIndex(Screen):
     block = 256
 
-    def __init__(self, points: Points, recipe: Recipe, saved: State | None) -> None:
+    def __init__(self, points: Points, recipe: Recipe, saved: IndexState | None) -> None:
         sample = points.sample(2 * points.block).coordinates()
         # The box leaves out each column's extremes, or a few outliers would coarsen the grid.
         low, high = np.quantile(sample, [0.005, 0.995], axis=0, method="nearest")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from knnd.values import Array
-from knnd_server.search.indexes.base import Candidates, Index, Recipe, State
+from knnd_server.search.indexes.base import Candidates, Index, IndexState, Recipe
 from knnd_server.search.kernels.sparse import Csr, scan_lists
 from knnd_server.search.sparse_points import SparsePoints, owners, row_sums
 
@@ -18,7 +18,7 @@ def _sizes(points: SparsePoints) -> Array:
 class InvertedIndex(Index):
     block = 512
 
-    def __init__(self, points: SparsePoints, recipe: Recipe, saved: State | None) -> None:
+    def __init__(self, points: SparsePoints, recipe: Recipe, saved: IndexState | None) -> None:
         matrix = points.values
         order = np.argsort(matrix.columns, kind="stable")
         self._columns, starts = np.unique(matrix.columns[order], return_index=True)

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.spatial import cKDTree
 
 from knnd.values import Array
-from knnd_server.search.indexes.base import Candidates, Index, Recipe, State
+from knnd_server.search.indexes.base import Candidates, Index, IndexState, Recipe
 from knnd_server.search.kernels.placing import FAR
 from knnd_server.search.points import Points
 
@@ -14,7 +14,7 @@ from knnd_server.search.points import Points
 class TreeIndex(Index):
     block = 4096
 
-    def __init__(self, points: Points, recipe: Recipe, saved: State | None) -> None:
+    def __init__(self, points: Points, recipe: Recipe, saved: IndexState | None) -> None:
         self._frame = points.frame
         self._power = points.metric.power
         placed, _ = self._frame.place(points, np.float64)

@@ -11,10 +11,10 @@ from knnd_server.search.indexes.base import (
     Approximation,
     Candidates,
     Effort,
+    IndexState,
     Recipe,
     Rough,
     Screen,
-    State,
 )
 from knnd_server.search.indexes.basis import stages_for
 from knnd_server.search.indexes.tiling import narrowed, tile_points
@@ -42,7 +42,7 @@ class ScanIndex(Screen, Rough):
 
     block = 8192
 
-    def __init__(self, points: Points, recipe: Recipe, saved: State | None) -> None:
+    def __init__(self, points: Points, recipe: Recipe, saved: IndexState | None) -> None:
         if saved is None:
             self._frame = points.frame
             # Small cells waste slots, but let approximate search skip more.
@@ -103,7 +103,7 @@ class ScanIndex(Screen, Rough):
 
         return Approximation(6 * k + 100, propose, block=self.block)
 
-    def state(self) -> State:
+    def state(self) -> IndexState:
         fields = self.tiles._asdict() | self._matrices._asdict() | vars(self._frame)
         fields["shares"] = self._basis_shares
         return {name: np.asarray(value) for name, value in fields.items()}

@@ -1,16 +1,16 @@
 """Which form the `scan` index takes, for given points."""
 
-from knnd_server.search.indexes.base import Index, Recipe, State
+from knnd_server.search.indexes.base import Index, IndexState, Recipe
 from knnd_server.search.indexes.boxes import BoxIndex
 from knnd_server.search.indexes.grid import GridIndex
 from knnd_server.search.indexes.inverted import InvertedIndex
 from knnd_server.search.indexes.scan import ScanIndex
-from knnd_server.search.sparse_points import AnyPoints, SparsePoints
+from knnd_server.search.sparse_points import PointSet, SparsePoints
 
 _ALWAYS_BOXES, _EVER_BOXES, _CHEBYSHEV_BOXES = 5, 20, 128  # dimensions
 
 
-def _boxes_win(boxes: BoxIndex, points: AnyPoints) -> bool:
+def _boxes_win(boxes: BoxIndex, points: PointSet) -> bool:
     """Their work depends on how many dimensions the points really fill, so it is counted.
 
     The costs are nanoseconds on one core; only their ratios matter.
@@ -19,7 +19,7 @@ def _boxes_win(boxes: BoxIndex, points: AnyPoints) -> bool:
     return bool(opened * (25 + 3 * points.dimensions) < 2000 + 0.25 * len(points))
 
 
-def scan_for(points: AnyPoints, recipe: Recipe, saved: State | None) -> Index | None:
+def scan_for(points: PointSet, recipe: Recipe, saved: IndexState | None) -> Index | None:
     """None where the metric has no screen, and every row is refined."""
     metric = points.metric.name
     if metric in ("minkowski", "hamming"):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from knnd.values import Array
-from knnd_server.memory import aligned
+from knnd_server.search.alignment import aligned
 from knnd_server.search.indexes.basis import choose_basis, even_edges, stages_for
 from knnd_server.search.indexes.cells import cluster
 from knnd_server.search.kernels import products

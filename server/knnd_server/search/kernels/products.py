@@ -10,7 +10,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from knnd.values import Array
-from knnd_server.memory import aligned_copy
+from knnd_server.search.alignment import aligned_copy
 from knnd_server.search.kernels.forms import FORM
 from knnd_server.search.kernels.jit import inner, kernel
 from knnd_server.search.kernels.vectors import F32, Emitter, emitted, vector

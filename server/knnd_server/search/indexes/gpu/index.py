@@ -12,7 +12,7 @@ import torch
 
 from knnd.errors import Overloaded
 from knnd.values import Array
-from knnd_server.search.indexes.base import Candidates, Recipe, Screen, State
+from knnd_server.search.indexes.base import Candidates, IndexState, Recipe, Screen
 from knnd_server.search.indexes.gpu import plain, trust
 from knnd_server.search.indexes.gpu.slabs import PADDING, Slab, streamed, upload
 from knnd_server.search.points import Frame, Points
@@ -160,7 +160,7 @@ class TorchIndex(Screen):
         self,
         points: Points,
         recipe: Recipe,
-        saved: State | None,
+        saved: IndexState | None,
         devices: list[Device] | None = None,
     ) -> None:
         devices = (devices or Device.named(recipe.device))[: len(points)]

@@ -7,9 +7,9 @@ import shutil
 import zlib
 from pathlib import Path
 
-from knnd.durable import sync
+from knnd._files.durable import sync
 from knnd.errors import Damaged, InvalidInput
-from knnd_server.store.manifest import read_manifest
+from knnd_server.storage.manifest import read_manifest
 
 MODELS = "models"
 

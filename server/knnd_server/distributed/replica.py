@@ -4,12 +4,12 @@ import logging
 import threading
 
 from knnd.errors import Damaged, Unavailable
+from knnd_server.distributed.cluster import Cluster
 from knnd_server.models.catalog import Catalog
-from knnd_server.models.cluster import Cluster
 from knnd_server.models.model import Model
 from knnd_server.models.persistence import ModelFiles
-from knnd_server.store.directory import Directory
-from knnd_server.store.log import Commit
+from knnd_server.storage.directory import Directory
+from knnd_server.storage.log import Commit
 
 _log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.5

@@ -10,17 +10,17 @@ import numpy as np
 
 from knnd.errors import InvalidInput, show
 from knnd.values import Rows
-from knnd_server.models import shard_tasks
-from knnd_server.models.cluster import Cluster
+from knnd_server.distributed import worker_tasks
+from knnd_server.distributed.cluster import Cluster
+from knnd_server.distributed.shards import RemoteSegment, spread
 from knnd_server.models.schema import Schema, first_repeat
 from knnd_server.models.segment_files import write_segment
-from knnd_server.models.shards import FarSegment, spread
 from knnd_server.models.version import Part, Version
 from knnd_server.models.writes import admit
-from knnd_server.search import indexes
-from knnd_server.store import tables
-from knnd_server.store.files import read_file, write_file
-from knnd_server.store.manifest import Counters
+from knnd_server.search import check_index
+from knnd_server.storage import batches
+from knnd_server.storage.files import read_file, write_file
+from knnd_server.storage.manifest import Counters
 
 
 def _fit_schema(
@@ -36,10 +36,10 @@ def _fit_schema(
     ):
         return Schema.fit(first, options), pieces
     # Scales, categories and word counts depend on every row, so a worker sees them all first.
-    batches = (tables.rows_to_batch(rows, np.arange(len(rows))) for rows in pieces)
-    paths = [folder / write_file(folder, f"raw-{at}", batch) for at, batch in enumerate(batches)]
-    schema = cluster.result(cluster.submit(shard_tasks.fit_schema, paths, options))
-    return schema, (tables.batch_to_rows(read_file(path))[0] for path in paths)
+    parts = (batches.rows_to_batch(rows, np.arange(len(rows))) for rows in pieces)
+    paths = [folder / write_file(folder, f"raw-{at}", batch) for at, batch in enumerate(parts)]
+    schema = cluster.result(cluster.submit(worker_tasks.fit_schema, paths, options))
+    return schema, (batches.batch_to_rows(read_file(path))[0] for path in paths)
 
 
 def fit_sharded(
@@ -53,10 +53,10 @@ def fit_sharded(
     schema, counters, parts = dataclasses.replace(schema, sharded=True), Counters(), list[Part]()
     for rows in pieces:
         segment, schema, counters = admit(rows, schema, counters, first_row=counters.next_sequence)
-        indexes.check(
+        check_index(
             dataclasses.replace(schema.settings, device="auto"), segment.points
         )  # the workers have the GPUs
-        parts.append(Part(FarSegment(cluster, folder / write_segment(folder, segment), schema)))
+        parts.append(Part(RemoteSegment(cluster, folder / write_segment(folder, segment), schema)))
     if (
         repeat := first_repeat(np.concatenate([part.segment.rows.ids for part in parts]))
     ) is not None:

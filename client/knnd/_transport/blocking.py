@@ -6,16 +6,16 @@ from typing import Any
 
 import grpc
 
-from knnd import merging
-from knnd.channel import Attempts, Endpoint, Links
-from knnd.combiner import Combiner
+from knnd._transport import merging
+from knnd._transport.batcher import Batcher
+from knnd._transport.channel import Attempts, Endpoint, Links
 from knnd.messages import BACKUP, Rpc
 
 
 class Remote:
     def __init__(self, endpoint: Endpoint) -> None:
         self._links = Links(grpc, endpoint)
-        self._small = Combiner(self._send_together, self._links.lanes)
+        self._small = Batcher(self._send_together, self._links.lanes)
 
     def call(self, rpc: Rpc, requests: Iterable[Any]) -> Iterator[Any]:
         (request,), start = requests, time.monotonic()

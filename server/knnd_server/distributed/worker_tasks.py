@@ -13,12 +13,9 @@ from knnd.values import Array, Rows
 from knnd_server.models.schema import Schema
 from knnd_server.models.segment import Segment
 from knnd_server.models.segment_files import cache_index, restore_index, segment_from
-from knnd_server.search.engine import Found
-from knnd_server.search.indexes.base import ANY_DISTANCE
-from knnd_server.search.sparse_points import AnyPoints
-from knnd_server.search.threads import POOL
-from knnd_server.store import tables
-from knnd_server.store.files import read_file, write_file
+from knnd_server.search import ANY_DISTANCE, POOL, PointSet, SearchResult
+from knnd_server.storage import batches
+from knnd_server.storage.files import read_file, write_file
 
 
 class Shard:
@@ -62,8 +59,8 @@ def load_shard(path: Path, schema: dict[str, Any]) -> Shard:
 
 
 def search(
-    shard: Shard, queries: AnyPoints, k: int, allowed_bits: Array | None, recall: float | None
-) -> Found:
+    shard: Shard, queries: PointSet, k: int, allowed_bits: Array | None, recall: float | None
+) -> SearchResult:
     segment = shard.segment()
     allowed = (
         None
@@ -81,18 +78,18 @@ def rewrite(folder: Path, stem: str, sources: list[tuple[str, Array]]) -> str:
     """Joins some rows of some files into one new file, and returns its name."""
     parts = []
     for name, bits in sources:
-        rows, sequence = tables.batch_to_rows(read_file(folder / name))
+        rows, sequence = batches.batch_to_rows(read_file(folder / name))
         chosen = np.flatnonzero(np.unpackbits(bits, count=len(sequence)))
         parts.append(
             (rows, sequence) if len(chosen) == len(sequence) else (rows[chosen], sequence[chosen])
         )
     rows = Rows.join([rows for rows, _ in parts])
     sequence = np.concatenate([numbers for _, numbers in parts])
-    return write_file(folder, stem, tables.rows_to_batch(rows, sequence))
+    return write_file(folder, stem, batches.rows_to_batch(rows, sequence))
 
 
 def fit_schema(paths: list[Path], options: dict[str, Any]) -> Schema:
     """For an encoding that has to see every row first."""
     return Schema.fit(
-        Rows.join([tables.batch_to_rows(read_file(path))[0] for path in paths]), options
+        Rows.join([batches.batch_to_rows(read_file(path))[0] for path in paths]), options
     )

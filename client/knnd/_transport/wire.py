@@ -10,7 +10,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from google.protobuf.wrappers_pb2 import UInt64Value
 
-from knnd import packing
+from knnd._transport import packing
 from knnd.errors import InvalidInput
 from knnd.messages import Rpc
 from knnd.v1 import service_pb2

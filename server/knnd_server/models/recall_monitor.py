@@ -9,10 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from knnd.values import Array
-from knnd_server.search.calibration import recalls
-from knnd_server.search.engine import Found
-from knnd_server.search.sparse_points import AnyPoints
-from knnd_server.search.threads import work_in_background
+from knnd_server.search import PointSet, SearchResult, recalls, work_in_background
 
 _log = logging.getLogger(__name__)
 _PER_CHECK = 32
@@ -33,7 +30,7 @@ class RecallMonitor:
         return (sum(latest) / len(latest) if latest else None), len(latest)
 
     def offer(
-        self, queries: AnyPoints, found: Found, exactly: Callable[[AnyPoints], Found]
+        self, queries: PointSet, found: SearchResult, exactly: Callable[[PointSet], SearchResult]
     ) -> None:
         if (
             time.monotonic() >= self._next_at
@@ -49,7 +46,7 @@ class RecallMonitor:
             ).start()
 
     def _check(
-        self, queries: AnyPoints, distances: Array, exactly: Callable[[AnyPoints], Found]
+        self, queries: PointSet, distances: Array, exactly: Callable[[PointSet], SearchResult]
     ) -> None:
         work_in_background()
         start = time.monotonic()

@@ -9,16 +9,15 @@ import numpy as np
 
 from knnd.settings import Settings
 from knnd.values import Array
-from knnd_server.models import shard_tasks
-from knnd_server.models.cluster import Cluster
+from knnd_server.distributed import worker_tasks
+from knnd_server.distributed.cluster import Cluster
 from knnd_server.models.schema import Schema
 from knnd_server.models.segment import Segment
 from knnd_server.models.segment_files import write_segment
 from knnd_server.models.version import Part
-from knnd_server.search.engine import Found
-from knnd_server.search.sparse_points import AnyPoints
-from knnd_server.store import tables
-from knnd_server.store.files import map_file, stem_of
+from knnd_server.search import PointSet, SearchResult
+from knnd_server.storage import batches
+from knnd_server.storage.files import map_file, stem_of
 
 SHARD_PREFIX = "shard"
 PIECE_BYTES = 32 << 20
@@ -26,17 +25,17 @@ PIECE_BYTES = 32 << 20
 _LOADING_SECONDS = 20  # that a query waits for a lost shard to be loaded again
 
 
-class FarSegment(Segment):
+class RemoteSegment(Segment):
     """`rows.points` only stands in for the points, and `points` has no rows."""
 
-    far = True
+    remote = True
 
     def __init__(self, cluster: Cluster, path: Path, schema: Schema) -> None:
         self._cluster, self._path, self._batch = cluster, path, map_file(path)
-        rows, sequence = tables.batch_to_rows(self._batch, with_points=False)
+        rows, sequence = batches.batch_to_rows(self._batch, with_points=False)
         self.schema = schema = schema.grown(rows, with_points=False)
         numbers = None if rows.labels is None else schema.vocabulary.number(rows.labels)
-        none = tables.batch_to_rows(tables.take(self._batch, np.arange(0)))[0].points
+        none = batches.batch_to_rows(batches.take(self._batch, np.arange(0)))[0].points
         super().__init__(
             rows, sequence, schema.encoding.encode(none, 0), numbers, stem_of(path.name), path.name
         )
@@ -44,7 +43,7 @@ class FarSegment(Segment):
         self._recall: float | None = 1.0 if schema.settings.recall == 1 else None
 
     def __getitem__(self, chosen: Array) -> Segment:
-        return Segment.of(*tables.batch_to_rows(tables.take(self._batch, chosen)), self.schema)
+        return Segment.of(*batches.batch_to_rows(batches.take(self._batch, chosen)), self.schema)
 
     @property
     def awaits_index(self) -> bool:
@@ -55,13 +54,13 @@ class FarSegment(Segment):
         with self._building:
             if self._future is None or self._future.status in ("error", "cancelled"):
                 self._future = self._cluster.submit(
-                    shard_tasks.load_shard, self._path, self.schema.to_record()
+                    worker_tasks.load_shard, self._path, self.schema.to_record()
                 )
             return self._future
 
     def await_index(self) -> None:
         self._recall = self._cluster.result(
-            self._cluster.submit(shard_tasks.expected_recall, self.shard())
+            self._cluster.submit(worker_tasks.expected_recall, self.shard())
         )
 
     def expected_recall(self) -> float | None:
@@ -70,13 +69,13 @@ class FarSegment(Segment):
     def searching(
         self,
         settings: Settings,
-        queries: AnyPoints,
+        queries: PointSet,
         k: int,
         allowed: Array | None,
         recall: float | None,
-    ) -> Callable[[Array], Found]:
+    ) -> Callable[[Array], SearchResult]:
         shard, bits = self.shard(), None if allowed is None else np.packbits(allowed)
-        future = self._cluster.submit(shard_tasks.search, shard, queries, k, bits, recall)
+        future = self._cluster.submit(worker_tasks.search, shard, queries, k, bits, recall)
         return lambda within: self._cluster.result(
             future, lambda waited: waited > _LOADING_SECONDS and not shard.done()
         )
@@ -101,10 +100,10 @@ def spread(
         sources = [source for source in sources if source[1].any()] or sources[:1]
         writing.append(
             cluster.submit(
-                shard_tasks.rewrite, folder, SHARD_PREFIX + secrets.token_hex(8), sources
+                worker_tasks.rewrite, folder, SHARD_PREFIX + secrets.token_hex(8), sources
             )
         )
-    shards = [FarSegment(cluster, folder / cluster.result(future), schema) for future in writing]
+    shards = [RemoteSegment(cluster, folder / cluster.result(future), schema) for future in writing]
     for shard in shards:  # all at once, so that Dask gives each to an idle worker
         shard.shard()
     for shard in shards:

@@ -10,14 +10,13 @@ from knnd.errors import EmptyModel, InvalidInput
 from knnd.messages import Neighbors, Output, QueryRequest, QueryResponse
 from knnd.settings import checked
 from knnd.values import Array, Features, count_rows, take
-from knnd_server.insight.calibrations import Calibrations
+from knnd_server.insight.conformal_cache import ConformalCache
 from knnd_server.insight.density import Density
 from knnd_server.models.model import Model
 from knnd_server.models.schema import CLASSIFICATION, REGRESSION, SEARCH
-from knnd_server.models.tags import checked_tests
+from knnd_server.models.tags import checked_predicates
 from knnd_server.predict import conformal
-from knnd_server.search.engine import Found
-from knnd_server.search.sparse_points import AnyPoints
+from knnd_server.search import PointSet, SearchResult
 
 _PIECE_BYTES = 32 << 20  # of working memory, whatever the size of the batch
 _PIECE_ROWS = 1 << 15
@@ -56,27 +55,27 @@ def _checked_outputs(request: QueryRequest, task: str) -> set[int]:
     return outputs
 
 
-class Question:
+class QueryPlan:
     """A checked request, bound to one version for all of its rows."""
 
-    def __init__(self, model: Model, request: QueryRequest, calibrations: Calibrations) -> None:
+    def __init__(self, model: Model, request: QueryRequest, calibrations: ConformalCache) -> None:
         version = self._version = model.version
         schema, self._request, self._monitor = version.schema, request, model.recall
         checked({"k": request.k, "weights": request.weights, "recall": request.recall})
         k = self._k = request.k or schema.settings.k
         self._weighting = request.weights or schema.settings.weights
-        tests = self._tests = (
-            checked_tests(request.where, schema.tag_kinds) if request.where else ()
+        predicates = self._predicates = (
+            checked_predicates(request.where, schema.tag_kinds) if request.where else ()
         )
         outputs = self._outputs = _checked_outputs(request, schema.task)
         self._width = max(k, *[_NEEDS[output][1] for output in outputs])
         if outputs & _CALIBRATED:
             self._conformal = calibrations.get(
-                model, version, k, self._weighting, tests, request.recall
+                model, version, k, self._weighting, predicates, request.recall
             )
         if Output.DENSITY in outputs:
             self._density = Density(
-                version, tests, request.method or "gaussian", request.bandwidth, k
+                version, predicates, request.method or "gaussian", request.bandwidth, k
             )
         self._classes_key, self._answered = request.classes_key, 0
         per_neighbor = 24 + 8 * math.prod(schema.outputs)
@@ -84,11 +83,11 @@ class Question:
         self.row_bytes = per_neighbor * max(min(self._width, version.counters.count), 1) + by_class
         """Roughly what one row's answer takes, while it is worked out and in the reply."""
 
-    def _find(self, queries: AnyPoints, k: int) -> Found:
-        version, tests, recall = self._version, self._tests, self._request.recall
-        found = version.search(queries, k, tests, recall)
+    def _find(self, queries: PointSet, k: int) -> SearchResult:
+        version, predicates, recall = self._version, self._predicates, self._request.recall
+        found = version.search(queries, k, predicates, recall)
         if (recall or version.schema.settings.recall) < 1:
-            self._monitor.offer(queries, found, lambda some: version.search(some, k, tests))
+            self._monitor.offer(queries, found, lambda some: version.search(some, k, predicates))
         return found
 
     def answers(
@@ -116,7 +115,7 @@ class Question:
                     fields["classes"], self._classes_key = version.classes.values, key
             yield QueryResponse(revision=version.revision, **fields)
 
-    def _neighbors(self, found: Found) -> Neighbors:
+    def _neighbors(self, found: SearchResult) -> Neighbors:
         version = self._version
         ids = version.gather(found.rows, lambda segment: segment.rows.ids)
         answers = version.answers(found.rows)
@@ -125,7 +124,7 @@ class Question:
             return Neighbors(ids, found.distances, labels=labels)
         return Neighbors(ids, found.distances, targets=answers)
 
-    def _fields(self, queries: AnyPoints) -> dict[str, Any]:
+    def _fields(self, queries: PointSet) -> dict[str, Any]:
         version, outputs, fields = self._version, self._outputs, dict[str, Any]()
         if Output.DENSITY in outputs:
             fields["log_density"] = self._density.logs(queries)
@@ -139,7 +138,7 @@ class Question:
         if outputs.isdisjoint(_VOTED):
             return fields
         if len(found.rows) and not found.rows.size:
-            cause = "no point passes the filter" if self._tests else "the model has no points"
+            cause = "no point passes the filter" if self._predicates else "the model has no points"
             raise EmptyModel(f"there is nothing to predict from: {cause}")
         near, coverage = version.neighborhoods(found), self._request.coverage or 0.9
         if Output.PREDICTION in outputs:
@@ -153,7 +152,7 @@ class Question:
             fields["low"], fields["high"] = self._conformal.intervals(near, coverage)
         return fields
 
-    def _within(self, queries: AnyPoints) -> dict[str, Any]:
+    def _within(self, queries: PointSet) -> dict[str, Any]:
         """Asks for ever more neighbours, until the last is outside the radius or one past the
         limit.
         """
@@ -171,7 +170,7 @@ class Question:
             pending = pending[again]
         owners, ranks, rows, distances = map(np.concatenate, zip(*rounds, strict=True))
         counts, order = np.bincount(owners, minlength=len(queries)), owners.argsort(kind="stable")
-        listed = self._neighbors(Found(rows, distances)[order[ranks[order] < self._k]])
+        listed = self._neighbors(SearchResult(rows, distances)[order[ranks[order] < self._k]])
         return {
             "neighbors": listed,
             "counts": np.minimum(counts, self._k),

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from knnd.durable import sync
+from knnd._files.durable import sync
 from knnd.errors import AlreadyExists, Error, show
 from knnd.messages import BackupResponse
 

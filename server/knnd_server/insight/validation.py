@@ -6,10 +6,10 @@ import numpy as np
 
 from knnd.errors import EmptyModel
 from knnd.values import Array, Rows
-from knnd_server.models.tags import Test
+from knnd_server.models.tags import Predicate
 from knnd_server.models.version import Version
 from knnd_server.predict.votes import Neighborhoods
-from knnd_server.search.engine import Found
+from knnd_server.search import SearchResult
 
 _TWINS = 3
 """Up to this many equal points are left out together: they are copies, which a new row would not
@@ -20,7 +20,7 @@ find. A larger group is how discrete data is, and a new row would find it too.
 @dataclass(frozen=True)
 class Trial:
     version: Version
-    found: Found
+    found: SearchResult
     truth: Array | None
     """Class numbers, with -1 for a label that the model lacks; or targets."""
     duplicates: int = 0
@@ -46,10 +46,14 @@ def sample_of(rows: Array, most: int, seed: int = 0) -> Array:
 
 
 def leave_one_out(
-    version: Version, rows: Array, k: int, tests: tuple[Test, ...] = (), recall: float | None = 1.0
+    version: Version,
+    rows: Array,
+    k: int,
+    predicates: tuple[Predicate, ...] = (),
+    recall: float | None = 1.0,
 ) -> Trial:
     """Each of some live rows, with its k nearest others."""
-    found = version.search(version.points(rows).as_queries(), k + _TWINS + 1, tests, recall)
+    found = version.search(version.points(rows).as_queries(), k + _TWINS + 1, predicates, recall)
     equal = found.distances == 0
     groups = equal.sum(axis=1, keepdims=True)
     # Where the group is all that there is, leaving it out would leave nothing.
@@ -63,11 +67,15 @@ def leave_one_out(
 
 
 def held_out(
-    version: Version, rows: Rows, k: int, tests: tuple[Test, ...] = (), recall: float | None = 1.0
+    version: Version,
+    rows: Rows,
+    k: int,
+    predicates: tuple[Predicate, ...] = (),
+    recall: float | None = 1.0,
 ) -> Trial:
     """Checked rows that are not stored, with their k nearest."""
     found = version.search(
-        version.schema.encoding.encode(rows.points, 0).as_queries(), k, tests, recall
+        version.schema.encoding.encode(rows.points, 0).as_queries(), k, predicates, recall
     )
     if found.rows.size == 0:
         raise EmptyModel("there are no points to compare")

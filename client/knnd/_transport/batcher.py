@@ -27,7 +27,7 @@ class _Queue:
     waiting: list[_Ticket] = field(default_factory=list)
 
 
-class Combiner[Key: Hashable, Item, Result]:
+class Batcher[Key: Hashable, Item, Result]:
     """A caller runs its item at once if a lane is free. Otherwise it waits, and when a lane frees,
     the first who waits runs everything that has gathered under the same key.
     """

@@ -8,9 +8,9 @@ import itertools
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from knnd._data.outputs import rows_of
 from knnd.errors import EmptyModel, InvalidInput
 from knnd.messages import QueryRequest, UpsertPointsRequest, UpsertPointsResponse
-from knnd.outputs import rows_of
 from knnd.values import Features, Rows, count_rows, join, signature, size_in_bytes
 
 _SMALL_ROWS, _SMALL_BYTES = 16, 1 << 17

@@ -12,7 +12,8 @@ from typing import Any
 
 import grpc
 
-from knnd import errors, wire
+from knnd import errors
+from knnd._transport import wire
 from knnd.messages import DELETE_MODEL, Rpc
 from knnd.tls import Tls
 from knnd.values import count_rows, size_in_bytes, take

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from knnd_server.models.model import Model
 from knnd_server.models.segment import TAIL_ROWS, Segment
 from knnd_server.models.version import Part
-from knnd_server.search.threads import work_in_background
+from knnd_server.search import work_in_background
 
 _log = logging.getLogger(__name__)
 _RATIO = 4  # a part is merged with those after it once they hold a quarter as many rows
@@ -56,7 +56,7 @@ def due_merge(model: Model) -> list[Segment]:
     return next(([part.segment] for part in parts if part.segment.awaits_index), [])
 
 
-class Upkeep:
+class Compactor:
     """Its threads start when `wake` is called, and end when there is nothing left to watch."""
 
     def __init__(self, models: Callable[[], Iterable[Model]]) -> None:
@@ -106,7 +106,7 @@ class Upkeep:
         untidy = (
             len(parts) > (model.shards or 1)
             or any(p.alive is not None for p in parts)
-            or (model.shards and not parts[-1].segment.far)
+            or (model.shards and not parts[-1].segment.remote)
         )
         rest = _DUTY * max(
             history.merge_seconds, model.version.size / 1e8, model.version.counters.count / 1e5

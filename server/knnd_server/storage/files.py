@@ -11,9 +11,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from knnd.durable import sync
+from knnd._files.durable import sync
 from knnd.errors import Damaged, Full
-from knnd_server.store.tables import read_batch, write_batch
+from knnd_server.storage.batches import read_batch, write_batch
 
 
 class _Summing:

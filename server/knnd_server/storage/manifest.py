@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from knnd.durable import replacing
+from knnd._files.durable import replacing
 from knnd.errors import Damaged
 
 FORMAT = 1

@@ -4,10 +4,10 @@ import threading
 import weakref
 from dataclasses import dataclass
 
-from knnd_server.insight import trials
+from knnd_server.insight import validation
 from knnd_server.models.model import Model
 from knnd_server.models.schema import SEARCH
-from knnd_server.models.tags import Test
+from knnd_server.models.tags import Predicate
 from knnd_server.models.version import Version
 from knnd_server.predict.conformal import BREADTH, Conformal
 
@@ -28,7 +28,7 @@ def _changes(version: Version) -> int:
     return 2 * version.counters.next_sequence - version.counters.count
 
 
-class Calibrations:
+class ConformalCache:
     def __init__(self) -> None:
         self._models: weakref.WeakKeyDictionary[Model, tuple[threading.Lock, dict[object, _Entry]]]
         self._models = weakref.WeakKeyDictionary()
@@ -39,11 +39,11 @@ class Calibrations:
         version: Version,
         k: int,
         weighting: str,
-        tests: tuple[Test, ...],
+        predicates: tuple[Predicate, ...],
         recall: float | None,
     ) -> Conformal:
         lock, entries = self._models.setdefault(model, (threading.Lock(), {}))
-        key = k, weighting, tests, recall
+        key = k, weighting, predicates, recall
         with lock:
             entry = entries.get(key)
             if (
@@ -60,13 +60,17 @@ class Calibrations:
 
 
 def _measure(
-    version: Version, k: int, weighting: str, tests: tuple[Test, ...], recall: float | None
+    version: Version,
+    k: int,
+    weighting: str,
+    predicates: tuple[Predicate, ...],
+    recall: float | None,
 ) -> Conformal:
     width = max(k, BREADTH)
     if version.held_out is None:
-        rows = trials.sample_of(version.live_rows(tests), min(_ROWS, 10_000_000 // width))
-        trial = trials.leave_one_out(version, rows, width, tests, recall)
+        rows = validation.sample_of(version.live_rows(predicates), min(_ROWS, 10_000_000 // width))
+        trial = validation.leave_one_out(version, rows, width, predicates, recall)
     else:
-        trial = trials.held_out(version, version.held_out, width, tests, recall)
+        trial = validation.held_out(version, version.held_out, width, predicates, recall)
     near = None if version.schema.task == SEARCH else trial.near
     return Conformal(trial.found.distances, near, trial.truth, k, weighting)

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from knnd.durable import sync
+from knnd._files.durable import sync
 from knnd.errors import Damaged
-from knnd_server.store.manifest import Counters
+from knnd_server.storage.manifest import Counters
 
 _RECEIPTS_KEPT = 100_000
 _SETUP = """

@@ -8,9 +8,9 @@ from typing import Any
 
 import grpc
 
-from knnd import merging
-from knnd.channel import Attempts, Endpoint, Links
-from knnd.combiner import MOST
+from knnd._transport import merging
+from knnd._transport.batcher import MOST
+from knnd._transport.channel import Attempts, Endpoint, Links
 from knnd.messages import Rpc
 
 

@@ -1,0 +1,1 @@
+"""Conversions between what users hold and knnd's values. Not for users."""

@@ -1,0 +1,1 @@
+"""Writing files so that a crash cannot leave half of one. Not for users."""

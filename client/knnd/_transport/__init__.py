@@ -1,0 +1,1 @@
+"""How calls travel: protobuf conversion, channels, retries and batching. Not for users."""

@@ -1,0 +1,1 @@
+"""One model on several machines: read replicas, and shards on a Dask cluster."""
