@@ -1,137 +1,139 @@
-"""Approximate search through the embedded client, against each peer's best setting for the recall.
+"""Approximate search through the embedded client, against each peer at the recall that knnd got.
 
 knnd is only told the target. Peers are swept on the very queries that they are judged on.
 """
 
-import bisect
 import functools
+import time
 
 import numpy as np
 
 import knnd
-from benchmarks import harness
-from benchmarks.approximate_peers import PEERS, hnswlib_index, hnswlib_ladder
+from benchmarks import cache, harness, worker
+from benchmarks.approximate_peers import PEERS, Indexes
+from benchmarks.curves import Curves, Judge
 from benchmarks.harness import Table, race, timed, times
-from knnd_server.search.points import Points
 
-K, TARGETS, JUDGED = 10, (0.95, 0.99), 1500
-
-
-def judge_of(data):
-    """What gives a search's recall, on a random sample of the queries."""
-    queries = data.test[np.sort(np.random.default_rng(0).permutation(len(data.test))[:JUDGED])]
-    true = harness.exact_neighbors(data.train, queries, K)[1]
-    return functools.cache(
-        lambda search: harness.recall(data.train, queries, search(queries), true)
-    )
+SETS = ("fashion-mnist", "goemotions", "clinc150", "sift", "words")
+QUERIES, SINGLE_ROWS = 2000, 200
+_FINALIST = 1.5  # peers this close to the fastest get more turns
 
 
-def cheapest(ladder, judge, target):
-    rung = bisect.bisect_left(ladder, target, key=judge)
-    return ladder[rung : rung + 1]
+def judge_of(data, k, folder):
+    sample = np.random.default_rng(0).permutation(len(data.test))[:QUERIES]
+    rows, distances = cache.truth(data, k, folder)
+    return Judge(data.train, data.test[sample], rows[sample], distances[sample])
 
 
-def in_the_engine(client, target):
-    """One row at a time, with no client or request around it."""
-    version = client._transport.catalog.get("bench").version
-    segment = version.parts[0].segment
-    return lambda row: segment.searcher.search(
-        Points.of(row, segment.points.metric), K, None, target
-    )
+def race_curves(ours, curves, brackets, method, queries):
+    """knnd's seconds, and each peer's seconds and bracket. Both rungs of a bracket take turns."""
+    best = {}
 
+    def run(names, rounds):
+        calls = {"knnd": ours}
+        for name in names:
+            search = getattr(curves[name].indexes, method)
+            for each in brackets[name]:
+                for rung in each.shares:
+                    work = functools.partial(search, each.ladder, rung, queries)
+                    calls[name, each.ladder, rung] = work
+        for key, seconds in race(calls, rounds)[0].items():
+            best[key] = min(seconds, best.get(key, seconds))
 
-def compare(data, client, peers, table):
-    judge = judge_of(data)
-    model = client.fit("bench", data.train, k=K, recall=TARGETS[0], replace=True)
-    ladders = {name: list(PEERS[name](data.train, K)) for name in peers}
-    for target in TARGETS:
-        calls = {"knnd": lambda queries, target=target: model.neighbors(queries, recall=target).ids}
-        for name, own in ladders.items():
-            if able := [search for ladder in own for search in cheapest(ladder, judge, target)]:
-                calls[name] = min(
-                    able,
-                    key=lambda search: timed(functools.partial(search, data.test[::2].copy()))[0],
-                )
-        seconds, _ = race(
-            {name: functools.partial(call, data.test) for name, call in calls.items()}, 5
-        )
-        ours, rows = seconds.pop("knnd"), data.test[:: len(data.test) // 500, None]
-        alone = {"knnd": in_the_engine(client, target)} | {
-            n: calls[n] for n in calls if n == "hnswlib"
+    def reading(name, bracket):
+        return bracket.read(lambda rung: best[name, bracket.ladder, rung]), bracket
+
+    def readings():
+        return {
+            name: min((reading(name, each) for each in own), key=lambda pair: pair[0])
+            for name, own in brackets.items()
         }
-        single, _ = race(
-            {
-                name: lambda call=call, rows=rows: [call(row) for row in rows]
-                for name, call in alone.items()
-            }
-        )
-        table.row(
-            *(data.name, target, f"{judge(calls['knnd']):.3f}", len(data.test) / ours),
-            *(len(data.test) / seconds[name] if name in seconds else "" for name in peers),
-            times(min(seconds.values(), default=np.inf) / ours),
-            *(
-                1e6 * single[name] / len(rows) if name in single else ""
-                for name in ("knnd", "hnswlib")
-            ),
-        )
+
+    run(brackets, 1)
+    rough = {name: seconds for name, (seconds, _) in readings().items()}
+    run([name for name in rough if rough[name] < _FINALIST * min(rough.values())], 3)
+    return best["knnd"], readings()
 
 
-def scale(client):
-    table = Table(
-        "Clustered points at recall 0.95",
-        "points",
-        "fit s",
-        "recall",
-        "rows/s",
-        "hnswlib's build s",
-        "its rows/s",
+def compare(model, target, judge, curves):
+    """A row's cells, from knnd's recall onwards."""
+
+    def search(queries):
+        return model.neighbors(queries, recall=target).ids
+
+    queries, rows = judge.queries, judge.queries[:SINGLE_ROWS]
+    recall = judge.recall(search(queries))
+    brackets = {name: found for name, own in curves.items() if (found := own.brackets(recall))}
+    ours, theirs = race_curves(lambda: search(queries), curves, brackets, "search", queries)
+    ours_singly, theirs_singly = race_curves(
+        lambda: [search(row) for row in rows[:, None]], curves, brackets, "search_singly", rows
     )
-    for count in (100_000, 1_000_000):
-        data = harness.clustered(count, 128, queries=10_000)
-        judge = judge_of(data)
-        fitting, model = timed(
-            lambda data=data: client.fit("bench", data.train, k=K, recall=0.95, replace=True)
-        )
-        building, graph = timed(lambda data=data: hnswlib_index(data.train))
-        calls = [
-            lambda queries, model=model: model.neighbors(queries).ids,
-            *cheapest(hnswlib_ladder(graph, K), judge, 0.95),
-        ]
-        ours, theirs = race(
-            {at: functools.partial(call, data.test) for at, call in enumerate(calls)}
-        )[0].values()
-        table.row(
-            f"{count:,}",
-            fitting,
-            f"{judge(calls[0]):.3f}",
-            10_000 / ours,
-            building,
-            10_000 / theirs,
-        )
+
+    def rate(name):
+        if name not in theirs:
+            return f"ends at {curves[name].highest_recall():.4f}"
+        seconds, bracket = theirs[name]
+        return f"{len(queries) / seconds:,.0f}" + ("*" if len(bracket.shares) == 1 else "")
+
+    cells = [f"{recall:.4f}", len(queries) / ours, *map(rate, curves)]
+    if not theirs:
+        return [*cells, "", 1e6 * ours_singly / len(rows), *[""] * 5]
+    name = min(theirs, key=lambda each: theirs[each][0])
+    name_singly = min(theirs_singly, key=lambda each: theirs_singly[each][0])
+    (seconds, bracket), seconds_singly = theirs[name], theirs_singly[name_singly][0]
+    return [
+        *(*cells, times(seconds / ours)),
+        *(1e6 * ours_singly / len(rows), name_singly, 1e6 * seconds_singly / len(rows)),
+        times(seconds_singly / ours_singly),
+        " ".join([name, *bracket.ladder]).strip(),
+        timed(lambda: curves[name].indexes.build_seconds(bracket.ladder)).result,
+    ]
+
+
+def measure(data, client, names, arguments, table):
+    with cache.folder_of(data, arguments.cache) as folder:
+        judges = {k: judge_of(data, k, folder) for k in arguments.k}
+        peers = {
+            name: worker.create(PEERS[name].library, Indexes, name, data.train, folder)
+            for name in names
+        }
+        if arguments.prepare:
+            return
+        # So that the timed fit neither loads kernels nor compiles them.
+        client.fit("bench", data.train[:5000], recall=0.95, replace=True).neighbors(data.test[:2])
+        for k, judge in judges.items():
+            options = {"k": k, "recall": arguments.targets[0], "replace": True}
+            start = time.process_time()
+            fitting, model = timed(functools.partial(client.fit, "bench", data.train, **options))
+            processor = time.process_time() - start
+            curves = {name: Curves(indexes, judge) for name, indexes in peers.items()}
+            for target in arguments.targets:
+                cells = compare(model, target, judge, curves)
+                table.row(data.name, k, target, *cells, processor, fitting)
 
 
 def main():
-    parser = harness.parser(__doc__, "fashion-mnist", "goemotions", "clinc150")
-    parser.add_argument("--peers", nargs="+", default=list(PEERS), choices=PEERS)
+    parser = harness.parser(__doc__, *SETS)
+    parser.add_argument("--k", nargs="+", type=int, default=[10, 100])
+    parser.add_argument("--targets", nargs="+", type=float, default=[0.95, 0.99])
+    parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=PEERS)
     parser.add_argument("--scale", action="store_true", help="instead, grow to a million points")
+    cache.add_options(parser)
     arguments = parser.parse_args()
+    names = [name for name in arguments.peers if worker.available(PEERS[name].library)]
+    if arguments.scale:
+        sets = (harness.clustered(count, 128, QUERIES) for count in (100_000, 1_000_000))
+    else:
+        sets = harness.datasets(arguments)
+    table = Table(
+        "Rows a second at knnd's recall. * The peer's cheapest setting already reaches it",
+        *("set", "k", "target", "knnd's recall", "knnd", *names, "lead"),
+        *("one row, µs", "fastest peer", "its µs", "lead"),
+        *("fastest in a batch", "its build, CPU s", "knnd's fit, CPU s", "knnd's fit, s"),
+    )
     with knnd.embedded() as client:
-        if arguments.scale:
-            return scale(client)
-        headings = (
-            "set",
-            "target",
-            "knnd's recall",
-            "knnd",
-            *arguments.peers,
-            "lead",
-            "one row, µs",
-            "hnswlib's",
-        )
-        table = Table(f"Rows a second, k={K}", *headings)
-        for data in harness.datasets(arguments):
-            compare(data, client, arguments.peers, table)
-    return None
+        for data in sets:
+            measure(data, client, names, arguments, table)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,19 @@
-"""Exact prediction through a gRPC server in another process, against peers called in this one.
+"""Exact prediction through a gRPC server in another process, against peers called as libraries.
 
 Every answer of knnd's that is timed is checked against float64 brute force.
 """
 
+import functools
 from collections import Counter
 
 import numpy as np
 
-from benchmarks import harness
+from benchmarks import cache, harness
 from benchmarks.exact_peers import exact_peers
-from benchmarks.harness import Table, race, times
+from benchmarks.harness import Table, race, timed, times
 
-K = 10
-SINGLE_ROWS = 100
+PROBED, SINGLE_ROWS = 500, 50
+_FINALIST = 1.6  # peers this close to the fastest, on a few rows, are timed in full
 
 
 def true_votes(labels, rows):
@@ -20,98 +21,85 @@ def true_votes(labels, rows):
     return np.array([Counter(labels[own].tolist()).most_common(1)[0][0] for own in rows])
 
 
-def measure(data, client):
-    rows, true = harness.exact_neighbors(data.train, data.test, K)
-    votes = true_votes(data.labels, rows)
-    client.fit("bench", data.train[:3000], labels=data.labels[:3000], replace=True).predict(
-        data.test[:2]
-    )
-    fitting, model = harness.timed(
-        lambda: client.fit("bench", data.train, labels=data.labels, k=K, replace=True)
-    )
+def fit_and_check(data, client, k, true):
+    """The seconds of a fit, and its model."""
+    fit = functools.partial(client.fit, "bench", k=k, replace=True)
+    fit(data.train[:3000], labels=data.labels[:3000]).predict(data.test[:2])  # loads the kernels
+    fitting, model = timed(lambda: fit(data.train, labels=data.labels))
     found = model.neighbors(data.test)
-    assert np.allclose(found.distances, true, rtol=1e-12, atol=0), (
-        "knnd's distances are not float64's"
-    )
-    assert np.allclose(
-        harness.distances_to(data.train, data.test, found.ids), true, rtol=1e-12, atol=0
-    )
+    for distances in (found.distances, harness.distances_to(data.train, data.test, found.ids)):
+        assert np.allclose(distances, true, rtol=1e-12, atol=0), "not float64's neighbours"
+    return fitting, model
 
-    peers = exact_peers(data.train, data.labels, K)
-    probe = data.test[:500]
-    rough, answers = race(
-        {name: lambda peer=peer: peer.predict(probe) for name, peer in peers.items()}, 2
-    )
-    wrong = {
-        name: 1 - harness.recall(data.train, probe, peer.neighbors(probe), true[:500])
-        for name, peer in peers.items()
-    }
-    finalists = {
-        n: peers[n].predict
-        for n in peers
-        if rough[n] < 2 * min(rough.values()) or n == "scikit-learn"
-    }
-    calls = finalists | {"knnd": model.predict}
-    batch, answers = race({name: lambda call=call: call(data.test) for name, call in calls.items()})
-    assert (answers["knnd"] == votes).all(), "knnd's predictions are not float64's"
 
-    some = data.test[:: len(data.test) // SINGLE_ROWS][:SINGLE_ROWS]
-    rough, _ = race(
-        {name: lambda peer=peer: peer.predict(some[:1]) for name, peer in peers.items()}, 3
+def final(ours, peers, rough, method, queries, votes):
+    """knnd's seconds, and the name and seconds of the fastest peer."""
+    close = [name for name in peers if rough[name] < _FINALIST * min(rough.values())]
+    calls = {name: functools.partial(getattr(peers[name], method), queries) for name in close}
+    seconds, answers = race(calls | {"knnd": lambda: ours(queries)})
+    assert (answers["knnd"] == votes).all(), "not float64's predictions"
+    name = min(close, key=seconds.get)
+    return seconds["knnd"], name, seconds[name]
+
+
+def batch_cells(data, model, peers, votes, true):
+    probe = data.test[:PROBED]
+    calls = {name: functools.partial(peer.neighbors, probe) for name, peer in peers.items()}
+    first, found = race(calls, 1)
+    hopeful = {n: calls[n] for n in calls if first[n] < 3 * _FINALIST * min(first.values())}
+    rough = first | {n: min(first[n], seconds) for n, seconds in race(hopeful, 1)[0].items()}
+    ours, name, theirs = final(model.predict, peers, rough, "predict", data.test, votes)
+    wrong = {n: 1 - harness.recall(data.train, probe, found[n], true[:PROBED]) for n in peers}
+    return [
+        *(len(data.test) / ours, name, len(data.test) / theirs, times(theirs / ours)),
+        ", ".join(f"{n} {len(probe) / rough[n]:,.0f}" for n in sorted(rough, key=rough.get)),
+        ", ".join(f"{n} {share:.2%}" for n, share in wrong.items() if share) or "none",
+    ]
+
+
+def one_row_cells(data, model, peers, votes):
+    def singly(queries):
+        return [model.predict(row[None])[0] for row in queries]
+
+    some = np.linspace(0, len(data.test) - 1, SINGLE_ROWS, dtype=int)
+    rows = data.test[some]
+    probes = {n: functools.partial(peer.predict_singly, rows[::20]) for n, peer in peers.items()}
+    ours, name, theirs = final(
+        singly, peers, race(probes, 2)[0], "predict_singly", rows, votes[some]
     )
-    calls = {n: peers[n].predict for n in peers if rough[n] < 2 * min(rough.values())} | {
-        "knnd": model.predict
-    }
-    single, answers = race(
-        {
-            name: lambda call=call: [call(row[None])[0] for row in some]
-            for name, call in calls.items()
-        }
-    )
-    assert (answers["knnd"] == votes[:: len(data.test) // SINGLE_ROWS][:SINGLE_ROWS]).all()
-    return model.info().index, fitting, batch, single, wrong
+    return 1000 * ours / len(rows), name, 1000 * theirs / len(rows), times(theirs / ours)
+
+
+def measure(data, client, k, truth, batches_only):
+    rows, true = truth
+    votes = true_votes(data.labels, rows)
+    fitting, model = fit_and_check(data, client, k, true)
+    peers = exact_peers(data.train, data.labels, k)
+    *batch, probed, wrong = batch_cells(data, model, peers, votes, true)
+    single = [""] * 4 if batches_only else one_row_cells(data, model, peers, votes)
+    return model.info().index, fitting, *batch, *single, probed, wrong
 
 
 def main():
-    arguments = harness.parser(__doc__).parse_args()
+    parser = harness.parser(__doc__)
+    parser.add_argument("--k", nargs="+", type=int, default=[10, 100])
+    parser.add_argument("--batches-only", action="store_true", help="do not time single rows")
+    cache.add_options(parser)
+    arguments = parser.parse_args()
     table = Table(
-        f"Exact predictions, k={K}, on {harness.CORES} cores",
-        *(
-            "set",
-            "index",
-            "fit s",
-            "rows/s",
-            "fastest peer",
-            "its rows/s",
-            "lead",
-            "lead over scikit-learn",
-        ),
-        *("one row, ms", "fastest peer", "its ms", "lead", "peers with wrong neighbours"),
+        f"Exact predictions on {harness.CORES} cores",
+        *("set", "k", "index", "fit s", "rows/s", "fastest peer", "its rows/s", "lead"),
+        *("one row, ms", "fastest peer", "its ms", "lead"),
+        *(f"peers' rows/s on {PROBED} rows", "peers with wrong neighbours"),
     )
     with harness.server() as (client, _, _):
         for data in harness.datasets(arguments):
-            index, fitting, batch, single, wrong = measure(data, client)
-            ours, ours_single = batch.pop("knnd"), single.pop("knnd")
-            best, best_single = min(batch, key=batch.get), min(single, key=single.get)
-            table.row(
-                *(
-                    data.name,
-                    index,
-                    fitting,
-                    len(data.test) / ours,
-                    best,
-                    len(data.test) / batch[best],
-                ),
-                *(times(batch[best] / ours), times(batch["scikit-learn"] / ours)),
-                *(
-                    1000 * ours_single / SINGLE_ROWS,
-                    best_single,
-                    1000 * single[best_single] / SINGLE_ROWS,
-                ),
-                times(single[best_single] / ours_single),
-                ", ".join(f"{name} {share:.2%}" for name, share in wrong.items() if share)
-                or "none",
-            )
+            with cache.folder_of(data, arguments.cache) as folder:
+                truths = {k: cache.truth(data, k, folder) for k in arguments.k}
+            if arguments.prepare:
+                continue
+            for k, truth in truths.items():
+                table.row(data.name, k, *measure(data, client, k, truth, arguments.batches_only))
 
 
 if __name__ == "__main__":

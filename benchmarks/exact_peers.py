@@ -1,24 +1,36 @@
-"""Exact peers, each on all cores. Those that are not installed are left out."""
+"""Exact peers, each on all cores. Each imports its own library, which an interpreter may lack."""
 
-import contextlib
+import functools
+import itertools
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import faiss
 import numpy as np
 import scipy.spatial
 import sklearn.neighbors
 
-from benchmarks.harness import CORES
+from benchmarks import worker
+from benchmarks.harness import CORES, timed
 
 TREE_DIMENSIONS = 32
+PANORAMA_LEVEL_WIDTHS, PANORAMA_BATCHES = (16, 32, 64), (512, 2048)
 
 
 @dataclass(frozen=True)
 class Peer:
     neighbors: Callable
     predict: Callable
+
+    def predict_singly(self, queries):
+        return [self.predict(row[None])[0] for row in queries]
+
+
+@dataclass(frozen=True)
+class Maker:
+    library: str
+    make: Callable
 
 
 def _with_votes(neighbors, labels):
@@ -65,8 +77,34 @@ def intelex(train, labels, k):
 
 
 def faiss_flat(train, labels, k):
+    import faiss
+
     index = faiss.IndexFlatL2(train.shape[1])
     index.add(train)
+    return _with_votes(lambda queries: index.search(queries, k)[1], labels)
+
+
+def faiss_panorama(train, labels, k):
+    """Panorama after a full PCA, which lets early levels rule points out, in its fastest layout."""
+    import faiss
+
+    dimensions = train.shape[1]
+    pca = faiss.PCAMatrix(dimensions, dimensions)
+    pca.train(train[:: max(len(train) // 20_000, 1)])
+    rotated = pca.apply(train)
+    probe = rotated[:: max(len(train) // 16, 1)]
+
+    def layouts():
+        counts = {max(math.ceil(dimensions / width), 2) for width in PANORAMA_LEVEL_WIDTHS}
+        for levels, batch in itertools.product(counts, PANORAMA_BATCHES):
+            index = faiss.IndexFlatL2Panorama(dimensions, min(levels, dimensions), batch)
+            index.add(rotated)
+            yield index
+
+    def seconds(index):
+        return min(timed(functools.partial(index.search, probe, k)).seconds for _ in range(2))
+
+    index = faiss.IndexPreTransform(pca, min(layouts(), key=seconds))
     return _with_votes(lambda queries: index.search(queries, k)[1], labels)
 
 
@@ -108,12 +146,13 @@ def pykdtree(train, labels, k):
 
 
 PEERS = {
-    "scikit-learn": scikit_learn,
-    "scikit-learn-intelex": intelex,
-    "FAISS flat": faiss_flat,
-    "torch.cdist": torch_cdist,
+    "scikit-learn": Maker("sklearn", scikit_learn),
+    "scikit-learn-intelex": Maker("sklearnex", intelex),
+    "FAISS flat": Maker("faiss", faiss_flat),
+    "FAISS Panorama": Maker("faiss", faiss_panorama),
+    "torch.cdist": Maker("torch", torch_cdist),
 }
-TREES = {"SciPy cKDTree": scipy_tree, "pykdtree": pykdtree}
+TREES = {"SciPy cKDTree": Maker("scipy", scipy_tree), "pykdtree": Maker("pykdtree", pykdtree)}
 
 
 def makers(dimensions):
@@ -121,8 +160,9 @@ def makers(dimensions):
 
 
 def exact_peers(train, labels, k):
-    peers = {}
-    for name, make in makers(train.shape[1]).items():
-        with contextlib.suppress(ImportError):
-            peers[name] = make(train, labels, k)
-    return peers
+    """Those that are installed. Call them through `timed` or `race`: some are in a worker."""
+    return {
+        name: worker.create(maker.library, maker.make, train, labels, k)
+        for name, maker in makers(train.shape[1]).items()
+        if worker.available(maker.library)
+    }

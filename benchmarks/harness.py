@@ -9,10 +9,9 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-
-import knnd
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
@@ -102,10 +101,17 @@ def recall(train, queries, rows, true):
     return float((hits & (rows >= 0)).mean())
 
 
+class Timed(NamedTuple):
+    seconds: float
+    result: object
+
+
 def timed(work):
+    """Work that is done in another process returns its own timing, which leaves out the journey."""
     start = time.perf_counter()
     result = work()
-    return time.perf_counter() - start, result
+    seconds = time.perf_counter() - start
+    return result if isinstance(result, Timed) else Timed(seconds, result)
 
 
 def race(contenders, rounds=3):
@@ -133,6 +139,8 @@ def command(*arguments):
 @contextlib.contextmanager
 def server(*flags, directory=None):
     """A client of `knnd serve` in another process, with that process and its address."""
+    import knnd  # not at the top: the peers' interpreter imports this file, and has no knnd
+
     with tempfile.TemporaryDirectory() as scratch:
         serve = command("serve", "--port", 0, "--data-dir", directory or scratch, *flags)
         with subprocess.Popen(
@@ -171,4 +179,4 @@ def _cell(value):
 
 
 def times(ratio):
-    return f"{ratio:.1f}x"
+    return f"{ratio:.2f}x" if ratio < 1 else f"{ratio:.1f}x"

@@ -16,7 +16,7 @@ from sklearn.model_selection import GridSearchCV
 
 import knnd
 from benchmarks import harness
-from benchmarks.exact_peers import exact_peers, makers
+from benchmarks.exact_peers import Peer, exact_peers, makers
 from benchmarks.harness import Table, command, race, timed, times
 from knnd.sklearn import KNeighborsClassifier
 
@@ -103,9 +103,10 @@ def restarted(data, directory):
 def peers(data, tags, scratch):
     """Each operation's peer, and its name. None of them makes anything durable."""
     every = exact_peers(data.train, data.labels, K)
+    every = {n: peer for n, peer in every.items() if isinstance(peer, Peer)}  # in this process
     seconds, _ = race({n: functools.partial(p.predict, data.test) for n, p in every.items()}, 2)
     name = min(seconds, key=seconds.get)
-    fastest, make = every[name], makers(data.train.shape[1])[name]
+    fastest, make = every[name], makers(data.train.shape[1])[name].make
     passing = tags["part"] == 1
 
     def filtered():
