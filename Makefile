@@ -27,7 +27,7 @@ bench: .venv/.dev
 protos: .venv/.dev
 	$(BIN)/python -m grpc_tools.protoc -Iprotos --python_out=client --pyi_out=client protos/knnd/v1/*.proto
 	$(BIN)/python -m grpc_tools.protoc -Iprotos/inference protos/inference/*.proto \
-		--python_out=server/knnd_server/api/generated --pyi_out=server/knnd_server/api/generated
+		--python_out=server/knnd_server/api/grpc/generated --pyi_out=server/knnd_server/api/grpc/generated
 
 .venv/.python-$(OLDEST):
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < tuple(map(int, "$(OLDEST)".split("."))))' || { \

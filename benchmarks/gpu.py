@@ -20,10 +20,10 @@ import torch
 import knnd
 from benchmarks import harness
 from benchmarks.harness import Table, race, times
-from knnd_server.api.access import Tokens
-from knnd_server.api.gate import Gate
-from knnd_server.api.handlers import knn_handler
-from knnd_server.api.server import listen
+from knnd_server.api.admission import Admission
+from knnd_server.api.auth import Tokens
+from knnd_server.api.grpc.knn import knn_handler
+from knnd_server.api.grpc.transport import admitted, listen
 from knnd_server.models.catalog import Catalog
 from knnd_server.search.indexes.gpu import trust
 from knnd_server.service.service import Service
@@ -124,7 +124,8 @@ def main():
     if (on_gpu := arguments.device != "cpu") and not torch.cuda.is_available():
         sys.exit("there is no GPU here")
     service = Service(Catalog(None))
-    server, port = listen("127.0.0.1:0", [knn_handler(service, Gate(16), Tokens())], 16)
+    admit = functools.partial(admitted, Admission(16), Tokens())
+    server, port = listen("127.0.0.1:0", [knn_handler(service, admit)], 16)
     server.start()
     title = (
         f"Rows a second on {torch.cuda.get_device_name(arguments.device) if on_gpu else 'the CPU'}"

@@ -112,10 +112,8 @@ def embedded(directory: str | os.PathLike[str] | None = None, *, wait: float = 6
     path = None if directory is None else Path(directory).expanduser()
     deadline, told = time.monotonic() + wait, False
     while True:
-        served = path is not None and os.path.exists(path / SOCKET_NAME)
-        transport = (_through_socket(path) if path and served else None) or runtime().open_service(
-            path
-        )
+        served = path and os.path.exists(path / SOCKET_NAME) and _through_socket(path)
+        transport = served or runtime().open_service(path)
         if transport is not None:
             return Client(transport)
         if time.monotonic() >= deadline:

@@ -6,10 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Tls:
-    """Paths of PEM files.
-
-    `ca` defaults to the usual public roots; `cert` and `key` are for mutual TLS.
-    """
+    """Paths of PEM files. `ca` defaults to the public roots. Mutual TLS needs the other two."""
 
     ca: str | os.PathLike[str] | None = None
     cert: str | os.PathLike[str] | None = None

@@ -21,7 +21,8 @@ from knnd import messages
 from knnd._transport import wire
 from knnd.local import ServerOptions
 from knnd.v1 import service_pb2 as pb
-from knnd_server.api import access, inference
+from knnd_server.api import auth
+from knnd_server.api.grpc import inference
 from knnd_server.models.version import Version
 from processes import eventually, free_port, serving
 
@@ -137,12 +138,12 @@ def test_listening_beyond_loopback_needs_protection(tmp_path):
     for host in ("0.0.0.0", "::", "knnd.example"):
         for weak in ({}, tls, {"tokens": (WRITER,)}):
             with pytest.raises(knnd.InvalidInput, match="--insecure"):
-                access.credentials(ServerOptions(None, host, **weak))
-        assert access.credentials(ServerOptions(None, host, insecure=True)) is None
+                auth.checked_tls(ServerOptions(None, host, **weak))
+        assert auth.checked_tls(ServerOptions(None, host, insecure=True)) is None
         for strong in ({"tokens": (WRITER,)}, {"client_ca": cert}):
-            assert access.credentials(ServerOptions(None, host, **tls, **strong)) is not None
+            assert auth.checked_tls(ServerOptions(None, host, **tls, **strong)) is not None
     with pytest.raises(knnd.InvalidInput, match="16 or more"):
-        access.Tokens(["short"])
+        auth.Tokens(["short"])
 
 
 def test_an_internal_error_reaches_the_log_and_not_the_caller(remote, monkeypatch, caplog):
@@ -191,7 +192,7 @@ def test_large_jobs_do_not_starve_small_ones_and_stop_when_they_expire(server, r
         assert model.neighbors([[1]]).ids.item() == 0
         assert all(isinstance(job.exception(), knnd.DeadlineExceeded) for job in jobs)
     stalled.set()
-    eventually(lambda: server.gate.queued == 0)
+    eventually(lambda: server.admission.queued == 0)
     assert sum(stalled.rows) < 300_000  # of the 1,200,000 that were sent
 
 

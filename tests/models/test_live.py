@@ -172,7 +172,7 @@ def test_waiting_requests_run_as_one_batch_and_a_lone_one_does_not_wait():
         results = [threads.submit(combiner.submit, "key", 0)]
         eventually(lambda: batches)
         results += [threads.submit(combiner.submit, "key", n) for n in range(1, 6)]
-        eventually(lambda: len(combiner._queues["key"].waiting) == 5)
+        eventually(lambda: len(combiner._lanes._queues["key"].waiting) == 5)
         gate.set()
     assert [each.result() for each in results] == [0, -1, -2, -3, -4, -5] and list(
         map(len, batches)

@@ -15,21 +15,17 @@ from knnd.messages import BACKUP, Rpc
 class Remote:
     def __init__(self, endpoint: Endpoint) -> None:
         self._links = Links(grpc, endpoint)
-        self._small = Batcher(self._send_together, self._links.lanes)
+        self._batcher = Batcher(self._send_merged, self._links.lanes)
 
     def call(self, rpc: Rpc, requests: Iterable[Any]) -> Iterator[Any]:
         (request,), start = requests, time.monotonic()
-        like = self._links.lanes and merging.likeness(request)
-        reply = self._small.submit((rpc, like), (request, start)) if like else None
+        key = self._links.lanes and merging.likeness(request)
+        reply = self._batcher.submit((rpc, key), (request, start)) if key else None
         return self._send(rpc, request, start) if reply is None else iter([reply])
 
-    def _send_together(
-        self, key: tuple[Rpc, Hashable], calls: list[tuple[Any, float]]
-    ) -> list[Any]:
-        return merging.together(
-            [request for request, _ in calls],
-            lambda whole: next(self._send(key[0], whole, calls[0][1])),
-        )
+    def _send_merged(self, key: tuple[Rpc, Hashable], calls: list[tuple[Any, float]]) -> list[Any]:
+        requests, start = [request for request, _ in calls], calls[0][1]
+        return merging.together(requests, lambda whole: next(self._send(key[0], whole, start)))
 
     def _send(self, rpc: Rpc, request: Any, start: float) -> Iterator[Any]:
         attempts, replied = Attempts(self._links, rpc, request, start), False

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import os
-import random
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,13 +13,13 @@ import grpc
 
 from knnd import errors
 from knnd._transport import wire
+from knnd._transport.retries import TRANSIENT, Backoff
 from knnd.messages import DELETE_MODEL, Rpc
 from knnd.tls import Tls
 from knnd.values import count_rows, size_in_bytes, take
 
 DEFAULT_TIMEOUT, SLOW_TIMEOUT = 60.0, 3600.0
 _CHUNK_BYTES, _CHUNK_ROWS = 8 << 20, 1 << 16
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _LANES = 2
 _DOWN_SECONDS = 2.0
 _OPTIONS = (
@@ -69,11 +68,9 @@ class Link:
     """A channel, from `grpc` or `grpc.aio`, to one address. Its stubs take and return bytes."""
 
     def __init__(self, api: Any, address: str, credentials: grpc.ChannelCredentials | None) -> None:
-        # A dns: name stands for all the servers that it resolves to.
-        options = (
-            *_OPTIONS,
-            *[("grpc.lb_policy_name", "round_robin")] * address.startswith("dns:"),
-        )
+        options: list[tuple[str, Any]] = list(_OPTIONS)
+        if address.startswith("dns:"):  # it stands for all the servers that it resolves to
+            options.append(("grpc.lb_policy_name", "round_robin"))
         self.address, self.down_until = address, 0.0
         self.channel = (
             api.secure_channel(address, credentials, options)
@@ -140,13 +137,12 @@ class Attempts:
     def __init__(self, links: Links, rpc: Rpc, request: Any, start: float) -> None:
         endpoint, self.route = links.endpoint, wire.route(rpc)
         self._links, self._untried = links, links.in_order()
-        self._passing: errors.Error | None = None
+        self._transient: errors.Error | None = None
         self._endpoint, self._rpc, self._request = endpoint, rpc, request
         self._timeout = endpoint.timeout or (SLOW_TIMEOUT if rpc.slow else DEFAULT_TIMEOUT)
-        self._deadline = start + self._timeout
         # A model that is gone after a lost reply looks just like one that never was.
-        self._retries = 0 if rpc is DELETE_MODEL else endpoint.retries
-        self._pause = _FIRST_PAUSE
+        retries = 0 if rpc is DELETE_MODEL else endpoint.retries
+        self._backoff = Backoff(start + self._timeout, retries)
 
     def start(self) -> Any:
         self._link = self._untried.pop(0)
@@ -155,38 +151,27 @@ class Attempts:
         if self._rpc.upload:
             chunks = _chunks(self._rpc, self._request)
             payload = next(chunks)
-            if (
-                payload is self._request
-            ):  # a stream of one message is the same on the wire, and cheaper
+            if payload is self._request:  # unary is the same on the wire, and cheaper
                 shape = shape.replace("stream_", "unary_")
             else:
                 payload = itertools.chain([payload], chunks)
         return self._link.stub(self.route.path, shape)(
             dump(payload) if shape.startswith("unary") else map(dump, payload),
-            timeout=self._deadline - time.monotonic(),
+            timeout=self._backoff.deadline - time.monotonic(),
             metadata=(("authorization", f"Bearer {token}"),) if token else None,
         )
 
     def failed(self, failure: Any, replied: bool) -> float:
-        """How long to wait before trying again.
-
-        Raises knnd's form of the failure instead, if final.
-        """
+        """Seconds to wait before trying again. Raises knnd's form of the failure, if final."""
         error = self._translate(failure)
-        passing = type(error) in (errors.Unavailable, errors.Overloaded)
-        if replied or not (passing or isinstance(error, errors.ReadOnly)):
+        if replied or type(error) not in (*TRANSIENT, errors.ReadOnly):
             raise error from None
-        if passing:  # worth reporting over a replica's refusal, and worth trying again
-            self._passing, self._link.down_until = error, time.monotonic() + _DOWN_SECONDS
+        if type(error) in TRANSIENT:  # worth reporting over a replica's refusal of a write
+            self._transient, self._link.down_until = error, time.monotonic() + _DOWN_SECONDS
         if self._untried:
             return 0.0
-        pause = self._pause * random.uniform(0.5, 1.0)
-        if not self._passing or self._retries <= 0 or time.monotonic() + pause > self._deadline:
-            raise self._passing or error from None
         self._untried = self._links.in_order()
-        self._retries -= 1
-        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
-        return pause
+        return self._backoff.pause_after(self._transient or error)
 
     def _translate(self, failure: Any) -> errors.Error:
         status, text, address = failure.code().name, failure.details() or "", self._link.address

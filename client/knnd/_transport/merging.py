@@ -1,7 +1,4 @@
-"""Several small requests as one.
-
-A client does this for its callers, and a server for its clients.
-"""
+"""Merges small requests into one, and splits the reply. Both clients and servers do this."""
 
 import dataclasses
 import itertools
@@ -29,13 +26,8 @@ def likeness(request: Any) -> Hashable | None:
     if type(request) is not QueryRequest or request.points is None or not _small(request.points):
         return None
     where = tuple(
-        (
-            each.tag,
-            each.test,
-            signature(each.values),
-            repr(each.values is None or each.values.tolist()),
-        )
-        for each in request.where
+        (c.tag, c.test, signature(c.values), repr(c.values is None or c.values.tolist()))
+        for c in request.where
     )
     return tuple((vars(request) | {"points": signature(request.points), "where": where}).values())
 

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 import knnd
 from knnd import Output
 from knnd._data.outputs import merge
+from knnd._transport.retries import Backoff
 from knnd.messages import QueryResponse
 from knnd.values import Array, Features, count_rows, take
 from knnd_cli.files.arrow import strings, to_arrow
@@ -65,16 +66,12 @@ class Scorer:
 
     def _ask(self, points: Features) -> QueryResponse:
         """Waits out a restart of the server."""
-        deadline = time.monotonic() + _OUTAGE_SECONDS
+        backoff = Backoff(time.monotonic() + _OUTAGE_SECONDS)
         while True:
             try:
                 return self._model.query(points, self._outputs, **self._options)
-            except (knnd.Unavailable, knnd.Overloaded) as error:
-                if time.monotonic() > deadline or isinstance(
-                    error, knnd.DeadlineExceeded | knnd.Full
-                ):
-                    raise
-                time.sleep(0.2)
+            except knnd.Error as error:
+                time.sleep(backoff.pause_after(error))
 
     def _ask_around_faults(
         self, cells: Cells, points: Features, rows: Array

@@ -61,9 +61,7 @@ def _numbers(text: str, option: str, most: float) -> list[float]:
 
 @contextlib.contextmanager
 def _served(connection: Connection) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The address of a real server, and how to connect: the one named, the directory's, or a new
-    one.
-    """
+    """The address and options for the named server, or else the directory's, or a new one."""
     if connection.server:
         yield connection.server, connection.remote_options
         return
@@ -127,13 +125,12 @@ def loadtest(
             points, given = read
         if count_rows(points) == 0 or info.count == 0:
             raise knnd.InvalidInput("a load test needs rows to send, and a model with points")
-        outputs = [knnd.Output.NEIGHBORS, *[knnd.Output.PREDICTION] * (info.task != "search")]
+        outputs = [knnd.Output.NEIGHBORS]
+        if info.task != "search":
+            outputs.append(knnd.Output.PREDICTION)
         rows = np.arange(count_rows(points))
-        rows = (
-            rows
-            if len(rows) <= _MOST_ROWS
-            else np.sort(np.random.default_rng(0).choice(rows, _MOST_ROWS, replace=False))
-        )
+        if len(rows) > _MOST_ROWS:
+            rows = np.sort(np.random.default_rng(0).choice(rows, _MOST_ROWS, replace=False))
         points, given = take(points, rows), take(given, rows)
         exact = model.query(points, outputs, recall=1.0)
         pool = stack.enter_context(
@@ -143,19 +140,10 @@ def loadtest(
 
         def measure(tested: knnd.Model, title: str, target: float, level: float) -> Result:
             figures = quality(tested.query(points, outputs, recall=target), exact, given)
-            start = time.time() + 0.3
+            start, warm_up = time.time() + 0.3, min(load.seconds / 4, 1)
             count = workers if load.rate else min(workers, max(int(level), 1))
-            plan = Plan(
-                address,
-                connect,
-                tested.name,
-                target,
-                points,
-                load.batch,
-                load.seconds,
-                min(load.seconds / 4, 1),
-                start,
-            )
+            timing = load.batch, load.seconds, warm_up, start
+            plan = Plan(address, connect, tested.name, target, points, *timing)
             shares = [
                 {"rate": level / count}
                 if load.rate
@@ -167,13 +155,8 @@ def loadtest(
                 for at, share in enumerate(shares)
             ]
             described = f"{level:g} requests/s" if load.rate else f"{level:g} callers"
-            return Result(
-                title,
-                target,
-                described,
-                **speed(list(pool.map(drive, plans)), load.seconds),
-                **figures,
-            )
+            figures |= speed(list(pool.map(drive, plans)), load.seconds)
+            return Result(title, target, described, **figures)
 
         others = [other for other in dict.fromkeys(listed(index)) if other != info.index]
         with progress("Measuring", len(targets) * len(levels) * (1 + len(others))) as advance:

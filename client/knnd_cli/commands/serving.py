@@ -74,10 +74,7 @@ def serve(
         bool, flag("Listen beyond loopback without TLS and a token.", "Security", "--insecure")
     ] = False,
     health_port: Annotated[
-        int | None,
-        flag(
-            "Also answer health checks here, without TLS, for probes.", "Limits", min=1, max=65535
-        ),
+        int | None, flag("Also answer health checks here, with no TLS.", "Limits", min=1, max=65535)
     ] = None,
     metrics_port: Annotated[
         int | None, flag("Serve Prometheus metrics here.", "Limits", min=1, max=65535)
@@ -115,9 +112,7 @@ def serve(
     runtime().own_this_process()
     server = runtime().start_server(options)
     print(f"knnd is listening on {server.address}", flush=True)
-    while not stopping.wait(
-        0.2
-    ):  # a signal that lands on another thread would not end a plain wait
+    while not stopping.wait(0.2):  # a signal on another thread would not end a plain wait
         pass
     server.stop()
 
@@ -156,20 +151,14 @@ def demo() -> None:
                 model = client.fit("digits", points[~tested], labels=labels[~tested], k=3)
                 predicted = model.predict(points[tested])
             info, many = model.info(), np.tile(points[tested], (50, 1))
-            print(
-                f"Fitted {info.count:,} images of {info.dimensions} pixels, with the {info.index} "
-                "index."
-            )
-            print(
-                f"Accuracy on {tested.sum()} other images: "
-                f"{(predicted == labels[tested]).mean():.1%}"
-            )
+            fitted = f"{info.count:,} images of {info.dimensions} pixels"
+            print(f"Fitted {fitted}, with the {info.index} index.")
+            accuracy = (predicted == labels[tested]).mean()
+            print(f"Accuracy on {tested.sum()} other images: {accuracy:.1%}")
             start = time.perf_counter()
             model.predict(many)
-            print(
-                f"In batches: {len(many) / (time.perf_counter() - start):,.0f} exact predictions "
-                "a second"
-            )
+            rate = len(many) / (time.perf_counter() - start)
+            print(f"In batches: {rate:,.0f} exact predictions a second")
             start = time.perf_counter()
             for row in many[:200]:
                 model.predict(row[None])

@@ -72,7 +72,8 @@ async def _drive(plan: Plan) -> Tally:
             try:
                 await ask(points, recall=plan.recall)
             except knnd.Error as error:
-                tally.errors[type(error).__name__] += due >= first
+                if due >= first:
+                    tally.errors[type(error).__name__] += 1
                 await asyncio.sleep(0.001)
                 return
             now = time.perf_counter()
@@ -94,7 +95,8 @@ async def _drive(plan: Plan) -> Tally:
             await asyncio.sleep(max(due - time.perf_counter(), 0))
             tally.lateness.append(time.perf_counter() - due)
             if len(flying) >= _MOST_IN_FLIGHT or time.perf_counter() > last + _GRACE_SECONDS:
-                tally.errors["unsent"] += due >= first
+                if due >= first:
+                    tally.errors["unsent"] += 1
             else:
                 flying.add(task := asyncio.create_task(send(due)))
                 task.add_done_callback(flying.discard)

@@ -1,1 +1,1 @@
-"""The gRPC face of the service: routing, authentication, admission and metrics."""
+"""The front ends, and what they share: tokens, admission, metrics and the running server."""

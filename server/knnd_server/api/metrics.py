@@ -1,12 +1,13 @@
 """Prometheus metrics."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import prometheus_client as prometheus
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from knnd.errors import Unavailable
+from knnd_server.api.admission import Admission
 from knnd_server.service.service import Service
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30, 300)
@@ -14,18 +15,15 @@ _ROWS = (1, 2, 4, 8, 16, 32, 64, 256, 1024, 4096, 16384)
 
 
 class Metrics(Collector):
-    def __init__(self, service: Service, queued: Callable[[], int], host: str, port: int) -> None:
-        self._service, self._queued = service, queued
+    def __init__(self, service: Service, admission: Admission, host: str, port: int) -> None:
+        self._service, self._admission = service, admission
+        admission.observe = self._observe
         registry = prometheus.CollectorRegistry()
         self._requests = prometheus.Counter(
             "knnd_requests", "Calls ended", ["method", "status"], registry=registry
         )
         self._seconds = prometheus.Histogram(
-            "knnd_request_seconds",
-            "Time in a call",
-            ["method"],
-            buckets=_SECONDS,
-            registry=registry,
+            "knnd_request_seconds", "Duration", ["method"], buckets=_SECONDS, registry=registry
         )
         service.queries.on_batch = prometheus.Histogram(
             "knnd_batch_rows", "Rows searched together", buckets=_ROWS, registry=registry
@@ -37,12 +35,12 @@ class Metrics(Collector):
         except OSError as error:
             raise Unavailable(f"cannot serve metrics on port {port}: {error.strerror}") from None
 
-    def observe(self, method: str, status: str, seconds: float) -> None:
+    def _observe(self, method: str, status: str, seconds: float) -> None:
         self._requests.labels(method, status).inc()
         self._seconds.labels(method).observe(seconds)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        yield GaugeMetricFamily("knnd_queue_length", "Calls running or waiting", self._queued())
+        yield GaugeMetricFamily("knnd_queue_length", "Calls in progress", self._admission.queued)
         points = GaugeMetricFamily("knnd_points", "Points in a model", labels=["model"])
         recall = GaugeMetricFamily("knnd_measured_recall", "As in a model's info", labels=["model"])
         for model in self._service.catalog.loaded():

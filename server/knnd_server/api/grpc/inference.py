@@ -11,10 +11,9 @@ import knnd
 from knnd import messages as m
 from knnd.errors import Damaged, InvalidInput, NotFound, show
 from knnd.values import Features, spelled
-from knnd_server.api import inference_tensors as tensors
-from knnd_server.api.access import Tokens
-from knnd_server.api.gate import Gate
-from knnd_server.api.generated import open_inference_pb2 as pb
+from knnd_server.api.grpc import inference_tensors as tensors
+from knnd_server.api.grpc.generated import open_inference_pb2 as pb
+from knnd_server.api.grpc.transport import Admit
 from knnd_server.service.service import Service
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
@@ -136,9 +135,7 @@ class _Calls:
         return response
 
 
-def inference_handler(
-    service: Service, gate: Gate, tokens: Tokens, ready: Callable[[], bool]
-) -> grpc.GenericRpcHandler:
+def inference_handler(service: Service, admit: Admit, ready: Callable[[], bool]) -> Any:
     calls = _Calls(service, ready)
 
     def handler(method: Any) -> Any:
@@ -150,7 +147,7 @@ def inference_handler(
             yield getattr(calls, method.name)(request).SerializeToString()
 
         return grpc.unary_unary_rpc_method_handler(
-            lambda data, context: gate.only(method.name, False, tokens, context, replies(data))
+            lambda data, context: list(admit(method.name, False, context, replies(data))).pop()
         )
 
     return grpc.method_handlers_generic_handler(

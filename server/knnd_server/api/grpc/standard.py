@@ -8,9 +8,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from knnd._transport import wire
-from knnd_server.api import inference
-from knnd_server.api.access import Tokens
-from knnd_server.api.gate import Gate
+from knnd_server.api.grpc import inference
+from knnd_server.api.grpc.transport import Admit
 from knnd_server.service.service import Service
 
 _NAMES = (wire.SERVICE.full_name, inference.SERVICE.full_name)
@@ -33,17 +32,15 @@ class Health:
         self._servicer.enter_graceful_shutdown()
 
 
-def add_standard_services(
-    server: grpc.Server, service: Service, gate: Gate, tokens: Tokens, checks: Health
-) -> None:
+def add_standard(server: grpc.Server, service: Service, admit: Admit, checks: Health) -> None:
     class GuardedReflection(reflection.ReflectionServicer):  # type: ignore[misc]
         def ServerReflectionInfo(self, requests: Any, context: Any) -> Iterator[Any]:
             replies = super().ServerReflectionInfo(requests, context)
-            return gate.through("ServerReflectionInfo", False, tokens, context, replies)
+            return admit("ServerReflectionInfo", False, context, replies)
 
     checks.add_to(server)
     server.add_generic_rpc_handlers(
-        [inference.inference_handler(service, gate, tokens, lambda: checks.serving)]
+        [inference.inference_handler(service, admit, lambda: checks.serving)]
     )
     listed = GuardedReflection([*_NAMES, health.SERVICE_NAME, reflection.SERVICE_NAME])
     reflection_pb2_grpc.add_ServerReflectionServicer_to_server(listed, server)

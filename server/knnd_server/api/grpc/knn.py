@@ -10,8 +10,7 @@ from knnd._data.outputs import rows_of
 from knnd._transport import packing, wire
 from knnd.messages import RPCS, QueryResponse, Rpc
 from knnd.values import size_in_bytes
-from knnd_server.api.access import Tokens
-from knnd_server.api.gate import Gate
+from knnd_server.api.grpc.transport import Admit
 from knnd_server.service.service import Service
 
 _REPLY_BYTES = 2 << 20  # so that clients with gRPC's default 4 MiB limit can read any stream
@@ -21,7 +20,7 @@ def _in_parts(answer: QueryResponse, plain: bool) -> Iterator[QueryResponse]:
     by_row = {
         n: v for n, v in vars(answer).items() if n != "classes" and not isinstance(v, str | None)
     }
-    parts = -(-size_in_bytes(by_row) * (2 if plain else 1) // _REPLY_BYTES)
+    parts = -(-size_in_bytes(by_row) // (_REPLY_BYTES // 2 if plain else _REPLY_BYTES))
     if parts <= 1:
         yield answer
         return
@@ -54,16 +53,15 @@ def _replies(
             yield route.response.dump(part, plain)
 
 
-def knn_handler(service: Service, gate: Gate, tokens: Tokens) -> grpc.GenericRpcHandler:
+def knn_handler(service: Service, admit: Admit) -> grpc.GenericRpcHandler:
     def handler(rpc: Rpc) -> Any:
         route = wire.route(rpc)
         many_in, many_out = (half == "stream" for half in route.shape.split("_"))
 
         def handle(incoming: Any, context: Any) -> Any:
             replies = _replies(service, rpc, route, incoming if many_in else (incoming,))
-            return (gate.through if many_out else gate.only)(
-                rpc.name, rpc.writes, tokens, context, replies
-            )
+            replies = admit(rpc.name, rpc.writes, context, replies)
+            return replies if many_out else list(replies).pop()
 
         return getattr(grpc, f"{route.shape}_rpc_method_handler")(handle)
 

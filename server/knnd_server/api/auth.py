@@ -1,12 +1,10 @@
-"""Who may connect, and what they may do."""
+"""Bearer tokens, TLS files, and the rule that no unprotected port is opened to a network."""
 
 import hashlib
 import hmac
 import ipaddress
 from collections.abc import Iterable
-from typing import Any
-
-import grpc
+from typing import NamedTuple
 
 from knnd.errors import Denied, InvalidInput, Unauthenticated
 from knnd.local import ServerOptions
@@ -29,12 +27,11 @@ class Tokens:
                 )
         self._known = [(_digest(token), writes) for token, writes in given]
 
-    def check(self, context: Any, writes: bool) -> None:
+    def check(self, header: str, writes: bool) -> None:
+        """Raises unless an Authorization header allows the call."""
         if not self._known:
             return
-        scheme, _, token = (
-            dict(context.invocation_metadata()).get("authorization", "").partition(" ")
-        )
+        scheme, _, token = header.partition(" ")
         offered = _digest(token if scheme.lower() == "bearer" else "")
         rights = [may for digest, may in self._known if hmac.compare_digest(digest, offered)]
         if not rights:
@@ -50,8 +47,14 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def credentials(options: ServerOptions) -> grpc.ServerCredentials | None:
-    """The server's TLS credentials, if any. Refuses to open an unprotected port to the network."""
+class TlsFiles(NamedTuple):
+    key: bytes
+    cert: bytes
+    ca: bytes | None
+
+
+def checked_tls(options: ServerOptions) -> TlsFiles | None:
+    """The server's TLS files, if any. Refuses to open an unprotected port to the network."""
     secured = options.tls_cert is not None
     if secured != (options.tls_key is not None) or (options.client_ca and not secured):
         raise InvalidInput("TLS needs both --tls-cert and --tls-key, and --client-ca needs TLS")
@@ -65,8 +68,7 @@ def credentials(options: ServerOptions) -> grpc.ServerCredentials | None:
     if not (options.tls_cert and options.tls_key):
         return None
     try:
-        pair = options.tls_key.read_bytes(), options.tls_cert.read_bytes()
-        clients = options.client_ca.read_bytes() if options.client_ca else None
+        ca = options.client_ca.read_bytes() if options.client_ca else None
+        return TlsFiles(options.tls_key.read_bytes(), options.tls_cert.read_bytes(), ca)
     except OSError as error:
         raise InvalidInput(f"cannot read {error.filename}: {error.strerror}") from None
-    return grpc.ssl_server_credentials([pair], clients, require_client_auth=clients is not None)
