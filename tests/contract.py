@@ -18,9 +18,7 @@ def points_of(values, metric):
 
 
 def coded(points):
-    return (GridIndex if points.metric.name == "manhattan" else ScanIndex)(
-        points, Recipe("scan"), None
-    )
+    return (GridIndex if points.metric.power == 1 else ScanIndex)(points, Recipe("scan"), None)
 
 
 def boxed(points):
@@ -29,7 +27,7 @@ def boxed(points):
 
 def check_bounds(index, queries, true, k, allowed):
     """The index's own claims hold. Widening would hide a claim that is only nearly true."""
-    if queries.metric.name == "cosine":
+    if queries.metric.kind.unit_length:
         true = np.sqrt(2 * true)
     passing = true.shape[1] if allowed is None else int(allowed.sum())
     if passing <= k + 1:  # the engine asks no index then
@@ -44,13 +42,13 @@ def check_bounds(index, queries, true, k, allowed):
         left_out = np.ones(len(distances), bool) if allowed is None else allowed.copy()
         left_out[rows] = False
         assert (
-            distances[left_out] * slack + 1e-15 * (queries.metric.name == "cosine")
+            distances[left_out] * slack + 1e-15 * (queries.metric.kind.unit_length)
             >= found.floors[q] * found.unit
         ).all(), "a floor is too high"
         if found.bounds.size:
             bounds = found.bounds[q, : len(rows)].astype(np.float64) * found.unit
             assert (
-                bounds <= distances[rows] * slack + 1e-15 * (queries.metric.name == "cosine")
+                bounds <= distances[rows] * slack + 1e-15 * (queries.metric.kind.unit_length)
             ).all(), "a lower bound is too high"
             assert (np.diff(bounds) >= 0).all()
 

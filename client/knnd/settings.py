@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from knnd._options.indexes import EXPERT_SETTINGS, INDEXES, MAX_K, indexes_with
+from knnd._options.metrics import METRICS, TEXT_METRIC
 from knnd.errors import InvalidInput, show
 
-MAX_K = 100_000
 EARTH_RADIUS = 6371.0088
 """The mean, in km."""
-APPROXIMATE_ONLY = ("faiss-lsh", "faiss-hnsw", "faiss-ivf")
+APPROXIMATE_ONLY = tuple(name for name, kind in INDEXES.items() if not kind.exact)
+INDEX_OPTIONS = ("index", "recall", "device", *EXPERT_SETTINGS)
+"""Those that change how neighbours are found, and not which ones are right."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,11 @@ def _count(default: int, help: str, most: int) -> Any:
     return _option(default, help, f"a whole number from 1 to {most}", lambda n: 1 <= n <= most)
 
 
+def _expert(name: str) -> Any:
+    setting = EXPERT_SETTINGS[name]
+    return _count(0, f"{', '.join(indexes_with(name))}: {setting.help}", setting.most)
+
+
 def _columns(help: str) -> Any:
     return _option((), help, "column names")
 
@@ -58,10 +66,7 @@ class Settings:
 
     k: int = _count(5, "How many neighbours to use", MAX_K)
     weights: str = _choice("How neighbours count", "uniform", "distance", "adaptive")
-    metric: str = _choice(
-        "How distance is measured (text defaults to cosine)",
-        *("euclidean", "cosine", "manhattan", "chebyshev", "minkowski", "hamming", "haversine"),
-    )
+    metric: str = _choice(f"How distance is measured (text defaults to {TEXT_METRIC})", *METRICS)
     p: float = _option(2.0, "The power of the minkowski metric", "at least 1", lambda p: p >= 1)
     scale: str = _choice(
         "How columns are scaled (named ones default to standard)",
@@ -69,15 +74,7 @@ class Settings:
     )
     text: str = _choice("How words are counted", "tfidf", "counts", "binary")
     class_weights: str = _choice("Whether rare classes count for more", "none", "balanced")
-    index: str = _choice(
-        "What proposes candidates",
-        "auto",
-        "scan",
-        "kdtree",
-        "faiss-flat",
-        "torch",
-        *APPROXIMATE_ONLY,
-    )
+    index: str = _choice("What proposes candidates", "auto", *INDEXES)
     recall: float = _option(
         1.0,
         "The share of true neighbours to find; 1 is exact",
@@ -99,15 +96,12 @@ class Settings:
     answer_names: tuple[str, ...] = _columns("What the labels or targets are called in files")
     date_format: str = _option("", "How dates are written, as in %d/%m/%Y", "a strptime format")
 
-    # For experts. 0 leaves the choice to knnd.
-    nbits: int = _count(0, "faiss-lsh: bits for each point", 16_384)
-    hnsw_m: int = _count(0, "faiss-hnsw: links for each point", 512)
-    nlist: int = _count(0, "faiss-ivf: cells", 1 << 20)
-    nprobe: int = _count(0, "faiss-ivf: cells to search, in place of a recall", 1 << 20)
-    ef_search: int = _count(0, "faiss-hnsw: search breadth, in place of a recall", MAX_K)
-    candidates: int = _count(
-        0, "faiss-lsh, -hnsw and -ivf: rows to refine, in place of a recall", MAX_K
-    )
+    nbits: int = _expert("nbits")
+    hnsw_m: int = _expert("hnsw_m")
+    nlist: int = _expert("nlist")
+    nprobe: int = _expert("nprobe")
+    ef_search: int = _expert("ef_search")
+    candidates: int = _expert("candidates")
 
     @classmethod
     def of(cls, named: Mapping[str, Any]) -> "Settings":
@@ -116,24 +110,10 @@ class Settings:
             raise InvalidInput(
                 "p is the power of the minkowski metric; set metric to minkowski too"
             )
-        defaults: dict[str, Any] = {
-            "recall": 0.95 if named.get("index") in APPROXIMATE_ONLY else 1.0
-        }
-        return cls(**defaults | dict(named))
+        recall = 0.95 if named.get("index") in APPROXIMATE_ONLY else 1.0
+        return cls(**{"recall": recall, **named})
 
 
-INDEX_OPTIONS = (
-    "index",
-    "recall",
-    "device",
-    "nbits",
-    "hnsw_m",
-    "nlist",
-    "nprobe",
-    "ef_search",
-    "candidates",
-)
-"""Those that change how neighbours are found, and not which ones are right."""
 OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in dataclasses.fields(Settings)}
 
 

@@ -13,6 +13,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import knnd
+from knnd._options.metrics import NORMS
 from knnd.settings import EARTH_RADIUS
 from knnd.values import Array
 
@@ -24,7 +25,6 @@ _METRICS = {
     "cityblock": "manhattan",
     "infinity": "chebyshev",
 }
-_POWERS = {1: "manhattan", 2: "euclidean", np.inf: "chebyshev"}
 _lock = threading.Lock()
 _clients: dict[tuple[int, str | None], knnd.Client] = {}
 
@@ -140,7 +140,7 @@ class _Neighbors(BaseEstimator):  # type: ignore[misc]
         if self.metric_params:
             raise knnd.InvalidInput("metric_params is not supported; scale the columns instead")
         metric = _METRICS.get(self.metric, self.metric)
-        metric = _POWERS.get(self.p, metric) if metric == "minkowski" else metric
+        metric = NORMS.get(self.p, metric) if metric == "minkowski" else metric
         options = {
             "metric": metric,
             "p": self.p if metric == "minkowski" else None,

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from knnd._options.metrics import METRICS
 from knnd.errors import InvalidInput
 from knnd.settings import Settings
 from knnd.values import Array, Features, Sparse
@@ -33,20 +34,16 @@ class ArrayEncoding(Encoding):
 
     @classmethod
     def fit(cls, values: Array, settings: Settings) -> "ArrayEncoding":
-        check_width(values.shape[1])
-        if settings.metric == "haversine" and values.shape[1] != 2:
+        check_width(width := values.shape[1])
+        if METRICS[settings.metric].geographic and width != 2:
             raise InvalidInput(
-                f"haversine needs two columns, latitude and longitude, not {values.shape[1]}"
+                f"{settings.metric} needs two columns, latitude and longitude, not {width}"
             )
-        if settings.scale == "none":
-            return cls(settings.metric, settings.p, values.shape[1], [])
-        check_finite(values, "the points")
-        return cls(
-            settings.metric,
-            settings.p,
-            values.shape[1],
-            [fit_scale(c, settings.scale) for c in values.T],
-        )
+        scales = []
+        if settings.scale != "none":
+            check_finite(values, "the points")
+            scales = [fit_scale(column, settings.scale) for column in values.T]
+        return cls(settings.metric, settings.p, width, scales)
 
     @cached_property
     def _metric(self) -> Metric:

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from knnd.messages import ColumnInfo
 from knnd.values import Features, Sparse
-from knnd_server.search.sparse_points import PointSet
+from knnd_server.search.points import PointSet
 
 
 class Encoding(ABC):

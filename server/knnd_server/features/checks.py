@@ -40,24 +40,24 @@ def check_finite(
     )
 
 
-def refuse_zero_vector(lengths: Array, first_row: int) -> None:
+def refuse_zero_vector(lengths: Array, metric: Metric, first_row: int) -> None:
     if not lengths.all():
         row = first_row + int(lengths.argmin())
         raise InvalidInput(
-            f"row {row} is a zero vector, which has no direction for the cosine metric"
+            f"row {row} is a zero vector, which has no direction for the {metric.kind.name} metric"
         )
 
 
 def measured(values: Array, metric: Metric, first_row: int) -> Points:
     """Finite values as points, if the metric can measure them."""
-    if metric.name == "haversine" and len(off := np.argwhere(np.abs(values) > [90, 360])):
+    if metric.kind.geographic and len(off := np.argwhere(np.abs(values) > [90, 360])):
         row, column = off[0]
         what = ("latitude", "longitude")[column]
         raise InvalidInput(
-            f"row {first_row + row} has a {what} of {values[row, column]:g}; haversine takes "
-            "degrees, latitude first"
+            f"row {first_row + row} has a {what} of {values[row, column]:g}; {metric.kind.name} "
+            "takes degrees, latitude first"
         )
     points = Points.of(values, metric)
-    if metric.name == "cosine":
-        refuse_zero_vector(points.lengths, first_row)
+    if metric.kind.unit_length:
+        refuse_zero_vector(points.lengths, metric, first_row)
     return points

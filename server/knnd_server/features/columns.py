@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from knnd._data.names import match_name
+from knnd._options.metrics import METRICS
 from knnd.errors import InvalidInput, show, show_all
 from knnd.settings import Settings
 from knnd.values import Array, Column, Table, factorise, kind_of, missing
@@ -90,8 +91,8 @@ def _guess(name: str, column: Column, settings: Settings, mixed: bool) -> Plan:
     return Plan(name, NUMBER)
 
 
-def _places(table: Table, plans: list[Plan]) -> list[Plan]:
-    """For haversine: latitude, then longitude, then the rest, left out."""
+def _places(table: Table, plans: list[Plan], metric: str) -> list[Plan]:
+    """For a geographic metric: latitude, then longitude, then the rest, left out."""
     used = [plan.name for plan in plans if plan.kind != IGNORED]
     north, east = (
         [name for name in used if pattern.fullmatch(name)] for pattern in (_LATITUDE, _LONGITUDE)
@@ -102,7 +103,7 @@ def _places(table: Table, plans: list[Plan]) -> list[Plan]:
         pair = used[::-1] if north == used[1:] or east == used[:1] else used
     else:
         raise InvalidInput(
-            f"haversine needs two columns, latitude and longitude, not {show_all(used)}"
+            f"{metric} needs two columns, latitude and longitude, not {show_all(used)}"
         )
     rest = [Plan(name, IGNORED, "not a coordinate") for name in table if name not in pair]
     return [Plan(pair[0], NUMBER, "latitude"), Plan(pair[1], NUMBER, "longitude"), *rest]
@@ -122,7 +123,7 @@ def classify(table: Table, settings: Settings) -> list[Plan]:
             plans.append(Plan(name, CATEGORY if name in categorical else NUMBER))
         else:
             plans.append(_guess(name, column, settings, mixed))
-    return _places(table, plans) if settings.metric == "haversine" else plans
+    return _places(table, plans, settings.metric) if METRICS[settings.metric].geographic else plans
 
 
 def fitted(plan: Plan, column: Column, scale: str) -> Plan:

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from knnd._options.metrics import METRICS, TEXT_METRIC
 from knnd.errors import InvalidInput
 from knnd.settings import Settings
 from knnd.values import Features, Sparse, Table, kind_of
@@ -19,7 +20,6 @@ _KINDS: dict[str, Any] = {
     "table": TableEncoding,
     "text": TextEncoding,
 }
-_UNSCALED = ("cosine", "hamming", "haversine")
 
 
 def _only_text(table: Table, plans: list[Plan], settings: Settings) -> str | None:
@@ -27,18 +27,17 @@ def _only_text(table: Table, plans: list[Plan], settings: Settings) -> str | Non
     used = [plan for plan in plans if plan.kind != IGNORED]
     left = [plan for plan in plans if plan.note in ("free text", "id-like")]
     found = used or [plan for plan in left if plan.note == "free text"] or left
-    if len(found) != 1 or settings.categorical or settings.numeric or settings.metric == "hamming":
+    if settings.categorical or settings.numeric or METRICS[settings.metric].categorical:
         return None
-    return (
-        found[0].name if kind_of(table[found[0].name]) == "text" and found[0].kind != DATE else None
-    )
+    is_text = len(found) == 1 and kind_of(table[found[0].name]) == "text" and found[0].kind != DATE
+    return found[0].name if is_text else None
 
 
 def _fit_table(table: Table, named: dict[str, Any]) -> tuple[Encoding, Settings]:
     settings = Settings.of(named)
     plans = classify(table, settings)
     if (column := _only_text(table, plans, settings)) is not None:
-        settings = Settings.of({"metric": "cosine"} | named)
+        settings = Settings.of({"metric": TEXT_METRIC} | named)
         others = {plan.name: plan.note for plan in plans if plan.name != column}
         return TextEncoding.fit(table[column], settings, column, others), settings
     if plans and all(plan.kind == IGNORED for plan in plans):
@@ -46,14 +45,17 @@ def _fit_table(table: Table, named: dict[str, Any]) -> tuple[Encoding, Settings]
         raise InvalidInput(
             f"no column is left to use ({reasons}); name some as numeric or categorical"
         )
-    if settings.metric not in _UNSCALED:
+    if METRICS[settings.metric].standardised:
         settings = Settings.of({"scale": "standard"} | named)
     return TableEncoding.fit(table, plans, settings), settings
 
 
 def fit_encoding(features: Features, named: dict[str, Any]) -> tuple[Encoding, Settings]:
     """The encoding, and the settings with the defaults that depend on the data filled in."""
-    if named.get("metric") == "haversine" and named.get("scale", "none") != "none":
+    if (
+        METRICS[named.get("metric", Settings.metric)].geographic
+        and named.get("scale", "none") != "none"
+    ):
         raise InvalidInput("latitudes and longitudes cannot be scaled; leave scale at none")
     if isinstance(features, dict):
         return _fit_table(features, named)
@@ -63,7 +65,7 @@ def fit_encoding(features: Features, named: dict[str, Any]) -> tuple[Encoding, S
     if isinstance(features, Sparse):
         return SparseEncoding.fit(features, Settings.of(named)), Settings.of(named)
     if features.dtype == object:
-        settings = Settings.of({"metric": "cosine"} | named)
+        settings = Settings.of({"metric": TEXT_METRIC} | named)
         return TextEncoding.fit(features, settings), settings
     return ArrayEncoding.fit(features, Settings.of(named)), Settings.of(named)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from knnd._options.metrics import METRICS
 from knnd.errors import InvalidInput
 from knnd.settings import Settings
 from knnd.values import Features, Sparse
@@ -15,8 +16,9 @@ from knnd_server.search.sparse_points import SparsePoints, owners
 
 
 def check_sparse_settings(settings: Settings, what: str) -> None:
-    if settings.metric == "haversine":
-        raise InvalidInput(f"the haversine metric needs two columns of numbers, not {what}")
+    if not METRICS[settings.metric].sparse:
+        columns = "two columns" if METRICS[settings.metric].geographic else "dense columns"
+        raise InvalidInput(f"the {settings.metric} metric needs {columns} of numbers, not {what}")
     if settings.scale != "none":
         raise InvalidInput(f"{what} cannot be scaled; leave scale at none")
 
@@ -61,6 +63,6 @@ class SparseEncoding(Encoding):
             ),
         )
         points = SparsePoints.of(selected, Metric.named(self.metric, self.p))
-        if self.metric == "cosine":
-            refuse_zero_vector(np.diff(points.values.offsets), first_row)
+        if points.metric.kind.unit_length:
+            refuse_zero_vector(np.diff(points.values.offsets), points.metric, first_row)
         return points

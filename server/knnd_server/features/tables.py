@@ -55,8 +55,8 @@ class TableEncoding(Encoding):
 
     @cached_property
     def _metric(self) -> Metric:
-        heights = tuple(plan.weight for plan in self.used if plan.kind == CATEGORY)
-        return Metric.named(self.metric, self.p, heights, tuple(self.slots))
+        weights = tuple(plan.weight for plan in self.used if plan.kind == CATEGORY)
+        return Metric.named(self.metric, self.p, weights, tuple(self.slots))
 
     @property
     def dimensions(self) -> int:
@@ -110,7 +110,7 @@ class TableEncoding(Encoding):
                 out[:] = np.array([*(known.get(word, len(known) + 1) for word in words), 0])[places]
                 continue
             values = plan.numbers(selected[plan.name])
-            if self.metric != "haversine":  # the middle of a map is no guess at a missing place
+            if not self._metric.kind.geographic:  # the mean is no guess at a missing place
                 values = np.where(values == values, values, plan.fill)
             with np.errstate(over="ignore", invalid="ignore"):
                 out[:] = (values - plan.shift) / plan.spread * plan.weight

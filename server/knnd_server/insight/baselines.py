@@ -16,15 +16,16 @@ from knnd.values import Array, Rows
 from knnd_server.insight import validation
 from knnd_server.models.schema import CLASSIFICATION
 from knnd_server.models.version import Version
-from knnd_server.search import POOL, PointSet, SparsePoints
+from knnd_server.search import POOL, Points, PointSet, SparsePoints
 
 _MOST_TRAINING, _MOST_TESTED = 10_000, 5000  # an SVM's time grows with the square of the rows
 
 
 def _matrices(train: PointSet, test: PointSet) -> tuple[Any, Any]:
     """As the model sees them, with categories one-hot."""
-    if not isinstance(train, SparsePoints):
-        return train.plain().coordinates(), test.plain().coordinates()
+    if isinstance(train, Points) and isinstance(test, Points):
+        return train.as_vectors().coordinates(), test.as_vectors().coordinates()
+    assert isinstance(train, SparsePoints) and isinstance(test, SparsePoints)
     both = SparsePoints.join([train, test]).values
     used, columns = np.unique(both.columns, return_inverse=True)
     arrays = both.values, columns.astype(np.int32), both.offsets.astype(np.int32)

@@ -4,15 +4,16 @@ import math
 
 import numpy as np
 
+from knnd._options.metrics import METRICS
 from knnd.errors import EmptyModel, InvalidInput, show
 from knnd.values import Array
 from knnd_server.insight import windows
 from knnd_server.models.tags import Predicate
-from knnd_server.models.version import Version
-from knnd_server.search import EVERY_ROW, POOL, Points, frozen
+from knnd_server.models.version import Part, Version
+from knnd_server.search import EVERY_ROW, POOL, Points, PointSet, frozen
 
 _WINDOWS = {"gaussian": windows.GAUSSIAN, "naive": windows.NAIVE, "histogram": windows.HISTOGRAM}
-_FLAT = ("euclidean", "manhattan", "chebyshev", "minkowski")
+_METRICS = ", ".join(name for name, kind in METRICS.items() if kind.density)
 
 
 class Density:
@@ -29,14 +30,9 @@ class Density:
             raise InvalidInput(
                 f"method must be one of {', '.join(_WINDOWS)}, knn, not {show(method)}"
             )
-        if (
-            not isinstance(points, Points)
-            or points.metric.heights
-            or points.metric.name not in _FLAT
-        ):
-            raise InvalidInput(
-                f"density needs dense columns of numbers, under one of {', '.join(_FLAT)}"
-            )
+        metric = points.metric
+        if not isinstance(points, Points) or metric.category_weights or not metric.kind.density:
+            raise InvalidInput(f"density needs dense columns of numbers, under one of {_METRICS}")
         if method != "knn" and any(part.segment.remote for part in version.parts):
             raise InvalidInput("a sharded model gives density only by the knn method")
         if bandwidth is not None and not 1e-300 < bandwidth < math.inf:
@@ -53,15 +49,14 @@ class Density:
 
     def _scotts_rule(self, rows: Array, dimensions: int) -> float:
         """A box of this width has the same spread as a Gaussian of the plain rule's."""
-        sample = self._version.points(rows[:: -(-len(rows) // 5000)]).coordinates()
-        spread = math.sqrt(sample.var(axis=0).mean()) or 1.0
-        return float(
-            spread
-            * len(rows) ** (-1 / (dimensions + 4))
-            * (1 if self._method == "gaussian" else 12**0.5)
-        )
+        sample = self._version.points(rows[:: -(-len(rows) // 5000)])
+        assert isinstance(sample, Points)
+        spread = math.sqrt(sample.coordinates().var(axis=0).mean()) or 1.0
+        width = 1 if self._method == "gaussian" else 12**0.5
+        return float(spread * len(rows) ** (-1 / (dimensions + 4)) * width)
 
-    def logs(self, queries: Points) -> Array:
+    def logs(self, queries: PointSet) -> Array:
+        assert isinstance(queries, Points)
         dimensions = queries.dimensions
         if self._method == "knn":
             distances = self._version.search(queries, self._k, self._predicates).distances
@@ -73,19 +68,13 @@ class Density:
                 volumes = ball + dimensions * np.log(distances[:, -1])
             return np.asarray(math.log(distances.shape[1] / self._count) - volumes)
 
+        def part_sums(part: Part, values: Array) -> Array:
+            points, allowed = np.asarray(part.segment.points.values), part.allowed(self._predicates)
+            mask = EVERY_ROW if allowed is None else frozen(allowed)
+            return windows.log_sums(points, mask, values, _WINDOWS[self._method], self._bandwidth)
+
         def sums(block: slice) -> Array:
-            parts = [
-                windows.log_sums(
-                    part.segment.points.values,
-                    EVERY_ROW
-                    if (allowed := part.allowed(self._predicates)) is None
-                    else frozen(allowed),
-                    queries[block].values,
-                    _WINDOWS[self._method],
-                    self._bandwidth,
-                )
-                for part in self._version.parts
-            ]
+            parts = [part_sums(part, queries[block].values) for part in self._version.parts]
             return np.asarray(np.logaddexp.reduce(parts))
 
         side = self._bandwidth * (math.sqrt(2 * math.pi) if self._method == "gaussian" else 1)

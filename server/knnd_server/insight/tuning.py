@@ -7,10 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from knnd._options.indexes import INDEXES
+from knnd._options.metrics import METRICS
 from knnd.errors import InvalidInput
 from knnd.values import Array
 from knnd_server.features.arrays import ArrayEncoding
 from knnd_server.features.base import Encoding
+from knnd_server.features.fitting import form_name
 from knnd_server.features.tables import TableEncoding
 from knnd_server.insight import validation
 from knnd_server.models.schema import CLASSIFICATION, SEARCH
@@ -77,7 +80,7 @@ class _Search:
         ks, schema = self._ks or (_KS if final else _QUICK_KS), self._version.schema
         try:
             version = self._version.encoded(dataclasses.replace(schema, encoding=encoding))
-        except InvalidInput:  # a zero vector, under cosine
+        except InvalidInput:  # a zero vector, under a metric that normalises rows
             return _Result(encoding, math.inf, 0, "")
         rows = validation.sample_of(
             version.live_rows(), _FINAL_QUERIES if final else _QUERIES, seed=1
@@ -87,24 +90,25 @@ class _Search:
 
     def encoding(self) -> Encoding:
         start, settings = self._version.schema.encoding, self._version.schema.settings
-        # Other indexes than these may not serve every metric.
-        free = "metric" not in self._named and settings.index not in ("faiss-lsh", "faiss-ivf")
+        kinds = [kind for kind in METRICS.values() if form_name(start) in kind.tuned_for]
+        index, current = INDEXES.get(settings.index), METRICS[settings.metric]
+        served = index is None or all(index.serves(kind.power or 0) for kind in kinds)
+        free = served and "metric" not in self._named
         if isinstance(start, ArrayEncoding) and free:
-            others = (dataclasses.replace(start, metric=m) for m in ("cosine", "manhattan"))
+            others = (dataclasses.replace(start, metric=kind.name) for kind in kinds)
             best = self.judge(start)
             for result in map(self.judge, others):
                 best = result if result.loss < _GAIN * best.loss else best
             return best.encoding
-        if isinstance(start, TableEncoding) and settings.metric not in ("hamming", "haversine"):
-            return self._weighted(start, ["manhattan", "euclidean"] if free else [settings.metric])
+        if isinstance(start, TableEncoding) and not (current.categorical or current.geographic):
+            names = [kind.name for kind in reversed(kinds)]  # on a tie, the later entry wins
+            return self._weighted(start, names if free else [settings.metric])
         return start
 
     def _weighted(self, start: TableEncoding, metrics: list[str]) -> Encoding:
         version, rows = self._version, validation.sample_of(self._version.live_rows(), 20_000)
-        starts = (
-            np.ones(start.dimensions),
-            _information(version.points(rows).values, np.asarray(version.answers(rows))),
-        )
+        values, answers = np.asarray(version.points(rows).values), np.asarray(version.answers(rows))
+        starts = np.ones(start.dimensions), _information(values, answers)
         tried = [
             (self.judge(start.weighted(m, w)), m, w) for m in metrics for w in starts if w.any()
         ]

@@ -9,9 +9,9 @@ from knnd_server.search.engine import SearchResult, search
 from knnd_server.search.indexes import check_index, choose_index, index_cache_key
 from knnd_server.search.indexes.base import ANY_DISTANCE, EVERY_ROW, IndexState
 from knnd_server.search.kernels.jit import kernel
-from knnd_server.search.points import Points, frozen
+from knnd_server.search.points import Points, PointSet, frozen
 from knnd_server.search.searcher import Searcher
-from knnd_server.search.sparse_points import PointSet, SparsePoints
+from knnd_server.search.sparse_points import SparsePoints
 from knnd_server.search.threads import POOL, work_in_background, working_alone
 
 __all__ = [

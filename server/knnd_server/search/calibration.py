@@ -27,7 +27,7 @@ def recalls(found: Array, true: Array) -> Array:
     return np.asarray((found <= true[:, -1:]).mean(axis=1))
 
 
-def hidden_from(points: Points, exact: Index, asked: Array) -> Array:
+def hidden_from(points: Points, exact: Index[Points], asked: Array) -> Array:
     """The rows to hide while some stored ones are used as queries.
 
     A few copies of a query are hidden with it, or it would find them at once. Many copies are how
@@ -58,7 +58,7 @@ class Calibration:
     """The curve of recall and time against effort. Its points are measured as they are needed."""
 
     def __init__(
-        self, points: Points, exact: Index, rough: Rough, k: int, saved: str | None
+        self, points: Points, exact: Index[Points], rough: Rough, k: int, saved: str | None
     ) -> None:
         self._points, self._exact, self._rough = points, exact, rough
         self._anchors = sorted({*_ANCHORS, k})

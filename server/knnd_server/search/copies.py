@@ -48,7 +48,7 @@ class Thinned:
 
     rows: Array
     points: Points
-    index: Index | None
+    index: Index[Points] | None
 
     def search(self, queries: Points, k: int) -> SearchResult:
         found = search(self.points, self.index, queries, k, None)
@@ -71,6 +71,6 @@ class Copies:
                 rows, self._thinned[copies] = np.flatnonzero(self._ranks < copies), None
                 if len(rows) <= _THIN_ENOUGH * len(self._ranks):
                     points = self._points[rows]
-                    index = indexes.build(self._recipe, points.plain())
+                    index = indexes.build(self._recipe, points.as_vectors())
                     self._thinned[copies] = Thinned(rows, points, index)
             return self._thinned[copies]

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from knnd.values import Array
-from knnd_server.search.indexes.base import ANY_DISTANCE, EVERY_ROW, Candidates, Index, Screen
+from knnd_server.search.indexes.base import ANY_DISTANCE, EVERY_ROW, Candidates, Index
 from knnd_server.search.kernels.refine import reaches, refine
-from knnd_server.search.points import frozen
-from knnd_server.search.sparse_points import PointSet
+from knnd_server.search.points import PointSet, frozen
 from knnd_server.search.threads import POOL
 
 _WIDENING = 8
@@ -49,13 +48,13 @@ class SearchResult:
         return SearchResult(rows, distances)[np.arange(len(rows))[:, None], nearest]
 
 
-def search(
-    points: PointSet,
-    index: Index | None,
-    queries: PointSet,
+def search[P: PointSet](
+    points: P,
+    index: Index[P] | None,
+    queries: P,
     k: int,
     allowed: Array | None,
-    rough: Index | None = None,
+    rough: Index[P] | None = None,
     within: Array = ANY_DISTANCE,
 ) -> SearchResult:
     """The min(k, allowed rows) nearest of the points. Equal distances go to the earlier row.
@@ -76,19 +75,17 @@ def search(
 
 
 @dataclass(slots=True)
-class _Search:
-    points: PointSet
-    exact: Index | None
+class _Search[P: PointSet]:
+    points: P
+    exact: Index[P] | None
     k: int
     allowed: Array
     passing: int
 
-    def run(
-        self, queries: PointSet, rough: Index | None, widened: int, within: Array
-    ) -> SearchResult:
+    def run(self, queries: P, rough: Index[P] | None, widened: int, within: Array) -> SearchResult:
         index = rough or self.exact
         width = widened * index.width(self.k, self.passing / len(self.points)) if index else self.k
-        if widened == 1 and isinstance(index, Screen):  # it fills only the room that it needs
+        if widened == 1 and index and index.prunes:
             width = min(width, self.passing - 1)
         if not self.k < width < self.passing:
             index, width = None, self.k
@@ -97,7 +94,7 @@ class _Search:
             np.empty((len(queries), self.k), np.int64), np.empty((len(queries), self.k))
         )
 
-        def settle(block: PointSet, within: Array, out: SearchResult) -> None:
+        def settle(block: P, within: Array, out: SearchResult) -> None:
             unsettled = self._attempt(index, block, width, widened, within, out)
             if index and len(unsettled):
                 # Widths grow geometrically, so even a sea of equal distances costs linear time.
@@ -119,8 +116,8 @@ class _Search:
 
     def _attempt(
         self,
-        index: Index | None,
-        queries: PointSet,
+        index: Index[P] | None,
+        queries: P,
         width: int,
         widened: int,
         within: Array,
@@ -134,12 +131,14 @@ class _Search:
             everything = Candidates(rows.astype(np.int32)[None], np.array([np.inf]))
             return self._refine(queries, everything, within, out)
         # An index can take two categories for one, and so think k rows nearer than they are.
-        k = self.k * widened if self.points.metric.heights else self.k
+        k = self.k * widened if self.points.metric.category_weights else self.k
         if len(within):
-            radii = reaches(self.points.metric.rule[0], within)
-            candidates = index.candidates_within(queries.plain(), k, width, self.allowed, radii)
+            radii = reaches(self.points.metric.operand[0], within)
+            candidates = index.candidates_within(
+                queries.as_vectors(), k, width, self.allowed, radii
+            )
         else:
-            candidates = index.candidates(queries.plain(), k, width, self.allowed)
+            candidates = index.candidates(queries.as_vectors(), k, width, self.allowed)
         if not index.own_threads:
             return self._refine(queries, candidates, within, out)
 
@@ -150,11 +149,11 @@ class _Search:
         return np.concatenate(POOL.map_blocks(refine_block, len(queries), len(queries), 256))
 
     def _refine(
-        self, queries: PointSet, candidates: Candidates, within: Array, out: SearchResult
+        self, queries: P, candidates: Candidates, within: Array, out: SearchResult
     ) -> Array:
         points = self.points
         return refine(
-            points.metric.rule,
+            points.metric.operand,
             points.operand,
             queries.operand,
             queries.scratch,

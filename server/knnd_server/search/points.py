@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, Protocol, Self
 
 import numpy as np
 
-from knnd.values import Array
+from knnd.values import Array, Sparse
 from knnd_server.search.kernels import distances, placing
 from knnd_server.search.metrics import Metric
 
@@ -27,6 +28,29 @@ def frozen(array: Array) -> Array:
     return view
 
 
+class PointSet(Protocol):
+    """`Points` or `SparsePoints`. One model's points and queries are always of the same one."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, rows: slice | Array) -> Self: ...
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self: ...
+    def as_queries(self) -> Self: ...
+    def as_vectors(self) -> Self: ...
+    @property
+    def values(self) -> Array | Sparse: ...
+    @property
+    def metric(self) -> Metric: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def scratch(self) -> int: ...
+    @property
+    def operand(self) -> tuple[Any, Array]: ...
+
+
 @dataclass(frozen=True)
 class Points:
     """Rows of uint8, float32 or float64 values. Stored points and queries both take this form."""
@@ -34,14 +58,14 @@ class Points:
     values: Array
     metric: Metric
     lengths: Array
-    """Under cosine, what to divide each row by to reach unit length. Otherwise empty."""
+    """Each row's L2 norm, where the metric normalises rows. Otherwise empty."""
 
     @classmethod
     def of(cls, values: Array, metric: Metric) -> "Points":
         values = frozen(values)
-        if metric.name != "cosine":
+        if not metric.kind.unit_length:
             return cls(values, metric, NO_LENGTHS)
-        return cls(values, metric, distances.lengths(values, metric.rule[2]))
+        return cls(values, metric, distances.lengths(values, metric.operand[2]))
 
     def __len__(self) -> int:
         return len(self.values)
@@ -51,8 +75,8 @@ class Points:
         lengths = self.lengths[rows] if len(self.lengths) else NO_LENGTHS
         return Points(frozen(values), self.metric, lengths)
 
-    @staticmethod
-    def join(parts: Sequence["Points"]) -> "Points":
+    @classmethod
+    def join(cls, parts: Sequence["Points"]) -> "Points":
         if len(parts) == 1:
             return parts[0]
         values = np.concatenate([part.values for part in parts])
@@ -78,11 +102,11 @@ class Points:
         """As the refine step takes it."""
         return self.values, self.lengths
 
-    def plain(self) -> "Points":
+    def as_vectors(self) -> "Points":
         """As indexes see them."""
-        if self.metric.is_plain:
+        if not (self.metric.category_weights or self.metric.kind.geographic):
             return self
-        values, metric = self.metric.plain(self.values)
+        values, metric = self.metric.vectors(self.values)
         return Points(frozen(values), metric, self.lengths)
 
     @property
@@ -100,7 +124,7 @@ class Points:
         return (self[first : first + self.block] for first in range(0, len(self), self.block))
 
     def coordinates(self) -> Array:
-        """float64 rows as indexes see them. Cosine is euclidean between unit vectors."""
+        """float64 rows as indexes see them. Normalised, where the metric says so."""
         if len(self.lengths):
             return np.asarray(self.values / self.lengths[:, None])
         return self.values.astype(np.float64, copy=False)

@@ -1,5 +1,7 @@
 """One set of points with its indexes: exact always, and approximate where a recall allows it."""
 
+from typing import Any, cast
+
 import numpy as np
 
 from knnd.settings import Settings
@@ -9,8 +11,7 @@ from knnd_server.search.calibration import Calibration, hidden_from
 from knnd_server.search.copies import Copies
 from knnd_server.search.engine import SearchResult, search
 from knnd_server.search.indexes.base import ANY_DISTANCE, Effort, Index, IndexState, Rough
-from knnd_server.search.points import Points
-from knnd_server.search.sparse_points import PointSet
+from knnd_server.search.points import Points, PointSet
 
 _LEAST_CALIBRATED = 2048  # points; fewer cannot spare queries, and are quick to search exactly
 _LEAST_SHARE = 0.7  # recall is calibrated with all rows allowed, and fails under heavy filters
@@ -28,19 +29,20 @@ class Searcher:
     ) -> None:
         self._points, self._settings = points, settings
         recipe, separate = indexes.recipes(settings, points)
-        plain = points.plain()
-        self._exact: Index | None = indexes.build(recipe, plain, _part(saved, "exact."))
+        vectors = points.as_vectors()
+        self._exact: Index[Any] | None = indexes.build(recipe, vectors, _part(saved, "exact."))
         self._rough: Rough | None = None
         self._copies: Copies | None = None
         if len(points) < _LEAST_CALIBRATED or not isinstance(points, Points):
             return
+        assert isinstance(vectors, Points)
         self._copies = Copies(points, recipe)
         if self._exact and separate:
             kept = _part(saved, "rough.")
             hidden = (
                 np.empty(0, np.int64) if kept else hidden_from(points, self._exact, points.reserved)
             )
-            self._rough = indexes.build(separate, plain, kept, hidden)
+            self._rough = indexes.build_approximate(separate, vectors, kept, hidden)
         elif isinstance(self._exact, Rough):
             self._rough = self._exact
         if self._exact and self._rough:
@@ -48,7 +50,7 @@ class Searcher:
             self._calibration = Calibration(points, self._exact, self._rough, settings.k, curve)
             if self._rough.needs_held_out and curve is None:
                 self._calibration.seal()
-                self._rough.complete(plain)
+                self._rough.complete(vectors)
             self.expected_recall()
 
     def state(self) -> IndexState:
@@ -94,11 +96,15 @@ class Searcher:
         within: Array = ANY_DISTANCE,
     ) -> SearchResult:
         """With no recall, at the model's own setting."""
-        if self._copies and allowed is None and (thinned := self._copies.thinned(k)):
+        if self._copies is None or not isinstance(queries, Points):
+            return search(self._points, self._exact, queries, k, allowed, None, within)
+        if allowed is None and (thinned := self._copies.thinned(k)):
             return thinned.search(queries, k)
         effort, wanted = self._effort(self._rough, k, allowed, recall) if self._rough else (None, k)
         rough = self._rough.at(effort, wanted) if self._rough and effort else None
-        found = search(self._points, self._exact, queries, wanted, allowed, rough, within)
+        found = search(
+            cast(Points, self._points), self._exact, queries, wanted, allowed, rough, within
+        )
         if wanted == k:
             return found
         return SearchResult(found.rows[:, :k].copy(), found.distances[:, :k].copy())

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,7 @@ def row_sums(matrix: Sparse, terms: Array) -> Array:
 
 @dataclass(frozen=True)
 class SparsePoints:
-    """The counterpart of `Points`. Under cosine, each row that is not empty has unit length."""
+    """The counterpart of `Points`. Where the metric normalises rows, they are stored so."""
 
     values: Sparse
     metric: Metric
@@ -35,7 +34,7 @@ class SparsePoints:
         columns = matrix.columns[kept].astype(np.int64)
         values = matrix.values[kept].astype(np.float64)
         matrix = Sparse(offsets, columns, values, matrix.width)
-        if metric.name == "cosine":
+        if metric.kind.unit_length:
             rows, largest = owners(matrix), np.zeros(len(matrix))
             np.maximum.at(largest, rows, np.abs(values))
             np.ldexp(values, -np.frexp(largest)[1][rows], out=values)  # keeps the squares in range
@@ -48,8 +47,8 @@ class SparsePoints:
     def __getitem__(self, rows: slice | Array) -> "SparsePoints":
         return SparsePoints(self.values[rows], self.metric)
 
-    @staticmethod
-    def join(parts: Sequence["SparsePoints"]) -> "SparsePoints":
+    @classmethod
+    def join(cls, parts: Sequence["SparsePoints"]) -> "SparsePoints":
         return SparsePoints(join([part.values for part in parts]), parts[0].metric)
 
     @property
@@ -65,15 +64,11 @@ class SparsePoints:
         return 0
 
     @property
-    def operand(self) -> tuple[Any, Array]:
+    def operand(self) -> tuple[Csr, Array]:
         return Csr(self.values.offsets, self.values.columns, self.values.values), NO_LENGTHS
 
     def as_queries(self) -> "SparsePoints":
         return self
 
-    def plain(self) -> "SparsePoints":
+    def as_vectors(self) -> "SparsePoints":
         return self
-
-
-PointSet = Any
-"""`Points` or `SparsePoints`. One model's points and queries are always of the same one."""

@@ -1,50 +1,26 @@
 """The table of indexes, and how `auto` chooses among them. Each is imported on first use."""
 
 import importlib
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
 
+from knnd._options.indexes import EXPERT_SETTINGS, INDEXES, indexes_with
+from knnd._options.metrics import NORMS
 from knnd.errors import InvalidInput
 from knnd.settings import Settings
+from knnd.values import Array
 from knnd_server.search.indexes import devices
-from knnd_server.search.indexes.base import IndexState, Recipe
+from knnd_server.search.indexes.base import Index, IndexState, Recipe, Rough
 from knnd_server.search.kernels.jit import BUILD
-from knnd_server.search.sparse_points import PointSet, SparsePoints
+from knnd_server.search.points import Points, PointSet
+from knnd_server.search.sparse_points import SparsePoints
 
 _GPU_VALUES = 1 << 24  # under this many, the CPU is done in the time that launches and copies take
 _FEW = 16  # dimensions; trees and boxes then skip nearly everything, which a GPU cannot
 
 
-@dataclass(frozen=True)
-class Kind:
-    path: str
-    """The module, and the class or function in it that makes the index."""
-    metrics: tuple[str, ...]
-    """Those that it serves besides the euclidean ones."""
-    library: str
-    expert: tuple[str, ...] = ()
-    """Where it can only approximate: the setting that shapes it, then those that set its effort."""
-
-    def serves(self, metric: str) -> bool:
-        return metric in ("euclidean", "cosine", "haversine", *self.metrics)
-
-
-KINDS = {
-    "scan": Kind("screens.scan_for", ("manhattan", "chebyshev", "minkowski", "hamming"), "numba"),
-    "kdtree": Kind("kdtree.TreeIndex", ("manhattan", "chebyshev", "minkowski"), "scipy"),
-    "faiss-flat": Kind("faiss_flat.FlatIndex", ("manhattan",), "faiss"),
-    "torch": Kind("gpu.index.TorchIndex", ("manhattan",), "torch"),
-    "faiss-lsh": Kind("faiss_rough.LshIndex", (), "faiss", ("nbits", "candidates")),
-    "faiss-hnsw": Kind(
-        "faiss_rough.HnswIndex", ("manhattan",), "faiss", ("hnsw_m", "ef_search", "candidates")
-    ),
-    "faiss-ivf": Kind("faiss_rough.IvfIndex", (), "faiss", ("nlist", "nprobe", "candidates")),
-}
-
-
 def check_index(settings: Settings, points: PointSet) -> None:
     """Refuses, at fit, what cannot be served here."""
-    name, metric, device = settings.index, points.metric.name, settings.device
+    name, metric, device = settings.index, points.metric, settings.device
     if device.startswith("cuda"):
         if name not in ("auto", "torch"):
             raise InvalidInput(f"the {name} index runs on the CPU; on {device}, use auto or torch")
@@ -54,50 +30,66 @@ def check_index(settings: Settings, points: PointSet) -> None:
         raise InvalidInput(f"the torch index needs torch; {devices.INSTALL_TORCH}")
     if isinstance(points, SparsePoints) and name not in ("auto", "scan"):
         raise InvalidInput(f"the {name} index cannot serve text or sparse points; use auto or scan")
-    if name != "auto" and not KINDS[name].serves(metric):
-        able = ", ".join(other for other, kind in KINDS.items() if kind.serves(metric))
-        raise InvalidInput(f"the {name} index cannot serve the {metric} metric; use auto, {able}")
-    for option in dict.fromkeys(option for kind in KINDS.values() for option in kind.expert):
-        if getattr(settings, option) and (name == "auto" or option not in KINDS[name].expert):
-            owners = " or ".join(other for other, kind in KINDS.items() if option in kind.expert)
+    if name != "auto" and not INDEXES[name].serves(metric.power):
+        able = ", ".join(other for other, kind in INDEXES.items() if kind.serves(metric.power))
+        raise InvalidInput(
+            f"the {name} index cannot serve the {metric.kind.name} metric; use auto, {able}"
+        )
+    for option in EXPERT_SETTINGS:
+        if getattr(settings, option) and name not in indexes_with(option):
+            owners = " or ".join(indexes_with(option))
             raise InvalidInput(f"{option} is a setting of the {owners} index, and not of {name}")
 
 
 def choose_index(settings: Settings, points: PointSet) -> Recipe:
     """The index and device. A model moved to a machine that lacks its own gets what is there."""
     name, device = settings.index, settings.device
-    if isinstance(points, SparsePoints):
+    if not isinstance(points, Points):
         return Recipe("scan")
-    few = points.metric.plain_width(points.dimensions) <= _FEW
+    few = points.metric.vector_width(points.dimensions) <= _FEW
     if name == "auto" and device == "auto":
         wants_gpu = not few and points.size >= _GPU_VALUES
     else:
         wants_gpu = name in ("auto", "torch") and device != "cpu"
     device = "cuda" if device == "auto" else device
-    if wants_gpu and KINDS["torch"].serves(points.metric.name) and devices.usable(device):
+    if wants_gpu and INDEXES["torch"].serves(points.metric.power) and devices.usable(device):
         return Recipe("torch", device)
     if name == "auto" or (name == "torch" and not devices.has_torch()):
-        name = "kdtree" if few and points.metric.name == "minkowski" else "scan"
-    size = sum(getattr(settings, option) for option in KINDS[name].expert[:1])
+        name = "kdtree" if few and points.metric.power not in (0, *NORMS) else "scan"
+    size = sum(getattr(settings, setting.name) for setting in INDEXES[name].settings[:1])
     return Recipe(name, size=size, approximate=settings.recall < 1)
 
 
 def recipes(settings: Settings, points: PointSet) -> tuple[Recipe, Recipe | None]:
     """The exact index, and any separate approximate one."""
     chosen = choose_index(settings, points)
-    return (Recipe("scan"), chosen) if KINDS[chosen.name].expert else (chosen, None)
+    return (chosen, None) if INDEXES[chosen.name].exact else (Recipe("scan"), chosen)
 
 
 def index_cache_key(settings: Settings, points: PointSet) -> str:
     """A saved index is used only where this is unchanged: same recipe, kernels and library."""
     recipe = choose_index(settings, points)
-    library = importlib.import_module(KINDS[recipe.name].library)
+    library = importlib.import_module(INDEXES[recipe.name].library)
     return f"{recipe} {BUILD} {library.__version__}"
 
 
-def build(recipe: Recipe, points: PointSet, saved: IndexState | None = None, *extra: Any) -> Any:
-    """An `Index`, a `Rough` or None, over plain points."""
-    module, name = KINDS[recipe.name].path.rsplit(".", 1)
-    return getattr(importlib.import_module(f"{__name__}.{module}"), name)(
-        points, recipe, saved, *extra
-    )
+def _factory(recipe: Recipe) -> Callable[..., object]:
+    module, name = INDEXES[recipe.name].factory.rsplit(".", 1)
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)  # type: ignore[no-any-return]
+
+
+def build[P: PointSet](
+    recipe: Recipe, vectors: P, saved: IndexState | None = None
+) -> Index[P] | None:
+    """None where no index helps under this metric, and every row is refined."""
+    index = _factory(recipe)(vectors, recipe, saved)
+    assert index is None or isinstance(index, Index)
+    return index
+
+
+def build_approximate(
+    recipe: Recipe, vectors: Points, saved: IndexState | None, held_out: Array
+) -> Rough:
+    index = _factory(recipe)(vectors, recipe, saved, held_out)
+    assert isinstance(index, Rough)
+    return index

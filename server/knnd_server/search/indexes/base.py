@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
 from knnd.settings import Settings
 from knnd.values import Array
-from knnd_server.search.points import Points, frozen
+from knnd_server.search.points import Points, PointSet, frozen
 
 IndexState = dict[str, Array]
 Effort = tuple[float, ...]
@@ -23,7 +24,7 @@ _ANY_ORDER = np.empty(0, np.int32)
 class Candidates:
     """Rows that may be a query's neighbours, and what is proven of the others.
 
-    Bounds are in the norm of the metric's power, between plain points: unit vectors under cosine.
+    Bounds are in the norm of the metric's power, between the points as vectors.
     """
 
     rows: Array
@@ -86,7 +87,7 @@ class Recipe:
     """Whether its model approximates unless told otherwise."""
 
 
-class Index(ABC):
+class Index[Queries: PointSet](ABC):
     """Proposes candidates among a fixed set of plain points. Safe to call from many threads.
 
     Each is made from `(points, recipe, saved)`, where `saved` is what `state` returned, or None.
@@ -98,16 +99,18 @@ class Index(ABC):
     """The most candidates to ask for in one call, over all of its queries."""
     own_threads = False
     """Whether one call already keeps all cores, or a whole device, busy."""
+    prunes = False
+    """Whether it fills only the room that it needs, so that a wide list costs nothing."""
 
     @abstractmethod
-    def candidates(self, queries: Points, k: int, width: int, allowed: Array) -> Candidates:
+    def candidates(self, queries: Queries, k: int, width: int, allowed: Array) -> Candidates:
         """At most `width` rows a query, where k < width < the count of allowed rows.
 
         `allowed` is a boolean for each row, or empty when all are.
         """
 
     def candidates_within(
-        self, queries: Points, k: int, width: int, allowed: Array, radii: Array
+        self, queries: Queries, k: int, width: int, allowed: Array, radii: Array
     ) -> Candidates:
         """The same, where a floor past each query's radius will do in place of k rows."""
         return self.candidates(queries, k, width, allowed)
@@ -116,7 +119,7 @@ class Index(ABC):
         """How many candidates to ask for first, when this share of the rows is allowed."""
         return k + 4 + k // 4
 
-    def narrowed(self, allowed: Array, passing: int, queries: int) -> "Index | None":
+    def narrowed(self, allowed: Array, passing: int, queries: int) -> Self | None:
         """An index of only the `passing` allowed rows, where this many queries would repay it."""
         return None
 
@@ -137,7 +140,7 @@ class Rough(ABC):
         """Runs of efforts, each from the cheapest on, along which recall rises."""
 
     @abstractmethod
-    def at(self, effort: Effort, k: int) -> Index:
+    def at(self, effort: Effort, k: int) -> Index[Points]:
         """An index whose floors are infinite: what it leaves out is simply given up."""
 
     @abstractmethod
@@ -151,7 +154,7 @@ class Rough(ABC):
         """Takes in the rows that it was built without."""
 
 
-class Approximation(Index):
+class Approximation(Index[Points]):
     """A rough index at one effort."""
 
     def __init__(
@@ -166,8 +169,10 @@ class Approximation(Index):
         return self._propose(queries, width, allowed)
 
 
-class Screen(Index):
+class Screen(Index[Points]):
     """An index that bounds each distance, and returns only the candidates that it must."""
+
+    prunes = True
 
     @staticmethod
     def first_width(k: int) -> int:

@@ -9,12 +9,12 @@ from knnd_server.search.indexes.base import Candidates, Index, IndexState, Recip
 from knnd_server.search.points import Points
 
 
-class FlatIndex(Index):
+class FlatIndex(Index[Points]):
     own_threads = True
 
     def __init__(self, points: Points, recipe: Recipe, saved: IndexState | None) -> None:
         self._frame = points.frame
-        metric = faiss.METRIC_L1 if points.metric.name == "manhattan" else faiss.METRIC_L2
+        metric = faiss.METRIC_L1 if points.metric.power == 1 else faiss.METRIC_L2
         self._index = faiss.IndexFlat(points.dimensions, metric)
         for part in points.blocks():
             self._index.add(self._frame.place(part)[0])
@@ -25,8 +25,8 @@ class FlatIndex(Index):
         only = faiss.SearchParameters(sel=faiss.IDSelectorBitmap(bits)) if len(allowed) else None
         found, rows = self._index.search(placed, width, params=only)
         last, dimensions = found[:, -1], queries.dimensions
-        if queries.metric.name == "manhattan":
-            floors = rounding.direct_floors(last, squares, dimensions, "manhattan")
+        if queries.metric.power == 1:
+            floors = rounding.direct_floors(last, squares, dimensions, power=1)
         else:
-            floors = rounding.euclidean_floors(last, squares, rounding.float32_error(dimensions))
+            floors = rounding.l2_floors(last, squares, rounding.float32_error(dimensions))
         return Candidates(rows.astype(np.int32), floors, 1 / self._frame.scale)

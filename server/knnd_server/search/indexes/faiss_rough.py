@@ -64,7 +64,7 @@ class _FaissIndex(Rough):
 
 
 class LshIndex(_FaissIndex):
-    """Signs along random directions, ranked by hamming distance. An effort is (candidates,)."""
+    """Signs along random directions, ranked by how many differ. An effort is (candidates,)."""
 
     def _build(self, points: Points, held_out: Array) -> None:
         bits = self._size or min(max(2 * points.dimensions, 256), 1024)
@@ -120,7 +120,7 @@ class HnswIndex(_FaissIndex):
     needs_held_out = True
 
     def _build(self, points: Points, held_out: Array) -> None:
-        metric = faiss.METRIC_L1 if points.metric.name == "manhattan" else faiss.METRIC_L2
+        metric = faiss.METRIC_L1 if points.metric.power == 1 else faiss.METRIC_L2
         self._index = faiss.IndexHNSWFlat(points.dimensions, max(self._size or 24, 2), metric)
         self._index.hnsw.efConstruction = 100
         self._late, early = held_out, np.setdiff1d(np.arange(len(points)), held_out)

@@ -1,4 +1,4 @@
-"""The `scan` index under the manhattan metric."""
+"""The `scan` index under the L1 norm."""
 
 import math
 

@@ -9,13 +9,13 @@ from knnd_server.search.sparse_points import SparsePoints, owners, row_sums
 
 
 def _sizes(points: SparsePoints) -> Array:
-    if points.metric.name == "cosine":  # an empty row too is as far from others as a unit one
+    if points.metric.kind.unit_length:  # an empty row too is as far from others as a unit one
         return np.ones(len(points))
     with np.errstate(over="ignore"):
         return row_sums(points.values, np.abs(points.values.values) ** points.metric.power)
 
 
-class InvertedIndex(Index):
+class InvertedIndex(Index[SparsePoints]):
     block = 512
 
     def __init__(self, points: SparsePoints, recipe: Recipe, saved: IndexState | None) -> None:
@@ -27,7 +27,7 @@ class InvertedIndex(Index):
         )
         self._sizes = _sizes(points)
 
-    def candidates(self, queries: SparsePoints, k: int, width: int, allowed: Array) -> Candidates:  # type: ignore[override]
+    def candidates(self, queries: SparsePoints, k: int, width: int, allowed: Array) -> Candidates:
         matrix = queries.values
         places = self._columns.searchsorted(matrix.columns)
         places[np.append(self._columns, -1)[places] != matrix.columns] = -1

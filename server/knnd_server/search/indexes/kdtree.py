@@ -11,7 +11,7 @@ from knnd_server.search.kernels.placing import FAR
 from knnd_server.search.points import Points
 
 
-class TreeIndex(Index):
+class TreeIndex(Index[Points]):
     block = 4096
 
     def __init__(self, points: Points, recipe: Recipe, saved: IndexState | None) -> None:

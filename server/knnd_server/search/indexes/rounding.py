@@ -21,7 +21,7 @@ def float32_error(dimensions: int) -> float:
     return 2.02 * (dimensions + 8) * FLOAT32
 
 
-def euclidean_floors(last: Array, squares: Array, error: float, lost: float = _UNDERFLOW) -> Array:
+def l2_floors(last: Array, squares: Array, error: float, lost: float = _UNDERFLOW) -> Array:
     """From the last squared distance, wrong by at most error x (|q|^2 + |x|^2) + lost.
 
     A row at distance D has |x|^2 <= 1.25 |q|^2 + 5 D^2, so a far outlier loosens nobody's floor.
@@ -30,12 +30,12 @@ def euclidean_floors(last: Array, squares: Array, error: float, lost: float = _U
     return np.where(squares < FAR * FAR, floors, 0.0)
 
 
-def direct_floors(last: Array, squares: Array, dimensions: int, metric: str) -> Array:
+def direct_floors(last: Array, squares: Array, dimensions: int, power: float) -> Array:
     """From the last distance by float32 differences.
 
     Narrowing moved q and x by FLOAT32 of their size.
     """
-    sizes = np.sqrt(squares * (dimensions if metric == "manhattan" else 1))
+    sizes = np.sqrt(squares * (dimensions if power == 1 else 1))
     floors = (last - 2.02 * FLOAT32 * sizes - math.sqrt(_UNDERFLOW)) / (
         1 + float32_error(dimensions)
     )

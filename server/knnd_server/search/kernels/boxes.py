@@ -96,7 +96,7 @@ def _keys_step(power: float) -> Any:
     return intrinsic(typed)
 
 
-_manhattan_keys, _euclidean_keys, _chebyshev_keys = map(_keys_step, (1, 2, math.inf))
+_l1_keys, _l2_keys, _max_norm_keys = map(_keys_step, (1, 2, math.inf))
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -129,11 +129,11 @@ def _bound_distances(_: Any, keys: Any, doubt: Any, radius: Any, offered: Any) -
 @inlined
 def _open(power: float, lows: Array, highs: Array, query: Array, keys: Array) -> None:
     if power == 2:
-        _euclidean_keys(lows, highs, query, len(query), keys)
+        _l2_keys(lows, highs, query, len(query), keys)
     elif power == 1:
-        _manhattan_keys(lows, highs, query, len(query), keys)
+        _l1_keys(lows, highs, query, len(query), keys)
     else:
-        _chebyshev_keys(lows, highs, query, len(query), keys)
+        _max_norm_keys(lows, highs, query, len(query), keys)
 
 
 @inner
@@ -181,7 +181,7 @@ def _descend(
 def scan_boxes(
     tree: Tree,
     frame: tuple[Array, float],
-    asked: tuple[Array, Array],
+    batch: tuple[Array, Array],
     k: int,
     width: int,
     allowed: Array,
@@ -189,7 +189,7 @@ def scan_boxes(
     """Up to `width` candidates a query, their lower bounds, a floor under all the rest, and the
     count of runs opened.
     """
-    (values, lengths), count, depth = asked, len(asked[0]), len(tree[3])
+    (values, lengths), count, depth = batch, len(batch[0]), len(tree[3])
     placed = np.empty(values.shape, np.float32)
     squares = place(values, lengths, frame[0], frame[1], placed)
     lists = open_lists(count, k, width)

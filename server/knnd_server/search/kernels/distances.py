@@ -1,7 +1,7 @@
 """True distances: float64, by direct differences, summed in one order on every CPU.
 
 A row is its numbers, followed by one code for each category column. Two different codes are as far
-apart as one-hot vectors of that column's *height*.
+apart as one-hot vectors times that column's category weight.
 """
 
 import math
@@ -16,19 +16,21 @@ from knnd.values import Array
 from knnd_server.search.kernels.jit import inlined, inner, kernel
 from knnd_server.search.kernels.vectors import F64, I8, I32, Emitter, emitted, vector
 
-EUCLIDEAN, COSINE, MANHATTAN, CHEBYSHEV, MINKOWSKI, HAMMING, HAVERSINE = range(7)
+FORMULAS = "euclidean", "cosine", "manhattan", "chebyshev", "minkowski", "hamming", "haversine"
+"""The metrics that `distance` computes. A metric's code is its place here."""
+EUCLIDEAN, COSINE, MANHATTAN, CHEBYSHEV, MINKOWSKI, HAMMING, HAVERSINE = range(len(FORMULAS))
 
 _LANES = 16
 # Between these, a sum of squares has neither overflowed nor lost anything that matters.
 _TINY, _HUGE = 1e-280, 1e300
 
 
-class Rule(NamedTuple):
+class KernelMetric(NamedTuple):
     """A metric, as kernels take it."""
 
     code: int
     power: float
-    heights: Array
+    weights: Array
 
 
 def _reduction(term: str, divided: bool = False) -> Any:
@@ -74,13 +76,13 @@ _absolutes, _largest, _unequal = map(_reduction, ("absolute", "largest", "unequa
 
 
 @inlined
-def _chebyshev(heights: Array, query: Array, row: Array, ahead: Array) -> float:
-    numbers = len(row) - len(heights)
+def _chebyshev(weights: Array, query: Array, row: Array, ahead: Array) -> float:
+    numbers = len(row) - len(weights)
     total: float = _largest(query, row, ahead, numbers // _LANES, 1.0)
     for column in range(numbers - numbers % _LANES, numbers):
         total = max(total, abs(query[column] - row[column]))
-    for at in range(len(heights)):
-        total = max(total, heights[at] * (query[numbers + at] != row[numbers + at]))
+    for at in range(len(weights)):
+        total = max(total, weights[at] * (query[numbers + at] != row[numbers + at]))
     return total
 
 
@@ -104,20 +106,20 @@ def safe_scale(largest: float, power: float) -> float:
 
 
 @inner
-def _minkowski(power: float, heights: Array, query: Array, row: Array, limit: float) -> float:
+def _minkowski(power: float, weights: Array, query: Array, row: Array, limit: float) -> float:
     """Any power, and any size of difference. Gives up, with infinity, once it is past the limit."""
-    largest = _chebyshev(heights, query, row, row)
+    largest = _chebyshev(weights, query, row, row)
     if largest == 0 or largest > limit:
         return np.inf if largest else 0.0
-    numbers, scale = len(row) - len(heights), safe_scale(largest, power)
+    numbers, scale = len(row) - len(weights), safe_scale(largest, power)
     total, most = 0.0, raised(limit * scale, power) * (1 + 1e-9)
     for column in range(numbers):
         total += raised(abs(query[column] - row[column]) * scale, power)
         if total > most:
             return np.inf
-    for at in range(len(heights)):
+    for at in range(len(weights)):
         if query[numbers + at] != row[numbers + at]:
-            total += 2 * raised(heights[at] * scale, power)
+            total += 2 * raised(weights[at] * scale, power)
     return (math.sqrt(total) if power == 2 else math.pow(total, 1 / power)) / scale
 
 
@@ -131,7 +133,7 @@ def _haversine(query: Array, row: Array) -> float:
 
 @inlined
 def distance(
-    rule: Rule,
+    metric: KernelMetric,
     query: Array,
     query_length: float,
     row: Array,
@@ -143,8 +145,8 @@ def distance(
 
     Under cosine the query's numbers have been divided by its length already.
     """
-    code, heights = rule.code, rule.heights
-    numbers = len(row) - len(heights)
+    code, weights = metric.code, metric.weights
+    numbers = len(row) - len(weights)
     runs = numbers // _LANES
     rest = range(np.uint64(runs * _LANES), np.uint64(numbers))  # unsigned, to index with no test
     total = 0.0
@@ -152,25 +154,25 @@ def distance(
         total += _squares(query, row, ahead, runs, 1.0) if runs else 0.0
         for column in rest:
             total += (query[column] - row[column]) ** 2
-        for at in range(len(heights)):
-            total += 2 * heights[at] ** 2 * (query[numbers + at] != row[numbers + at])
+        for at in range(len(weights)):
+            total += 2 * weights[at] ** 2 * (query[numbers + at] != row[numbers + at])
         if _TINY < total < _HUGE:
             return math.sqrt(total)
-        return _minkowski(2.0, heights, query, row, np.inf)
+        return _minkowski(2.0, weights, query, row, np.inf)
     if code == COSINE:
         total += _unit_squares(query, row, ahead, runs, length)
         for column in rest:
             total += (query[column] - row[column] / length) ** 2
-        for at in range(len(heights)):
-            a, b = heights[at] / query_length, heights[at] / length
+        for at in range(len(weights)):
+            a, b = weights[at] / query_length, weights[at] / length
             total += (a - b) ** 2 if query[numbers + at] == row[numbers + at] else a * a + b * b
         return float(0.5 * total)
     if code == MANHATTAN:
         total += _absolutes(query, row, ahead, runs, 1.0)
         for column in rest:
             total += abs(query[column] - row[column])
-        for at in range(len(heights)):
-            total += 2 * heights[at] * (query[numbers + at] != row[numbers + at])
+        for at in range(len(weights)):
+            total += 2 * weights[at] * (query[numbers + at] != row[numbers + at])
         return float(total)
     if code == HAMMING:
         total += _unequal(query, row, ahead, len(row) // _LANES, 1.0)
@@ -178,19 +180,22 @@ def distance(
             total += query[column] != row[column]
         return float(total)
     if code == CHEBYSHEV:
-        return _chebyshev(heights, query, row, ahead)
+        return _chebyshev(weights, query, row, ahead)
     if code == MINKOWSKI:
-        return _minkowski(rule.power, heights, query, row, limit)
-    return _haversine(query, row)
+        return _minkowski(metric.power, weights, query, row, limit)
+    if code == HAVERSINE:
+        return _haversine(query, row)
+    raise NotImplementedError("there is no formula for this metric")
 
 
 @kernel
-def lengths(rows: Array, heights: Array) -> Array:
+def lengths(rows: Array, weights: Array) -> Array:
     """Each row's euclidean length."""
-    numbers, origin = rows.shape[1] - len(heights), np.zeros(rows.shape[1])
-    rule, extra = Rule(np.int64(EUCLIDEAN), 2.0, heights[:0]), math.sqrt((heights**2).sum())  # type: ignore[arg-type]
+    numbers, origin = rows.shape[1] - len(weights), np.zeros(rows.shape[1])
+    metric = KernelMetric(np.int64(EUCLIDEAN), 2.0, weights[:0])  # type: ignore[arg-type]
+    extra = math.sqrt((weights**2).sum())
     found = np.empty(len(rows))
     for at in range(len(rows)):
         row = rows[at, :numbers]
-        found[at] = math.hypot(distance(rule, origin, 1.0, row, 1.0, row, np.inf), extra)
+        found[at] = math.hypot(distance(metric, origin, 1.0, row, 1.0, row, np.inf), extra)
     return found

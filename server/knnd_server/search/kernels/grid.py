@@ -1,4 +1,4 @@
-"""The manhattan scan: sums of absolute differences between bytes on one shared grid.
+"""The L1 scan: sums of absolute differences between bytes on one shared grid.
 
 Each point is first moved into the grid's box, then to the nearest grid point. With e the length of
 the second move and o that of the first, the true distance lies between

@@ -140,10 +140,10 @@ def prepare(
     tiles: Tiles,
     matrices: Matrices,
     effort: Effort,
-    asked: tuple[Array, Array],
+    batch: tuple[Array, Array],
     frame: tuple[Array, float],
 ) -> Queries:
-    (rows, lengths), count, room = asked, len(asked[0]), min(len(asked[0]), BLOCK)
+    (rows, lengths), count, room = batch, len(batch[0]), min(len(batch[0]), BLOCK)
     words = (codes.stage_start(tiles.edges, effort.stages) + LINE - 1) // LINE * LINE
     records = lined(count, words + TILE)
     to_cells = lined(count, len(matrices.centres) * TILE)

@@ -10,7 +10,7 @@ from numba.extending import overload
 from knnd.settings import EARTH_RADIUS
 from knnd.values import Array
 from knnd_server.search.kernels import heaps
-from knnd_server.search.kernels.distances import COSINE, HAVERSINE, Rule, distance
+from knnd_server.search.kernels.distances import COSINE, HAVERSINE, KernelMetric, distance
 from knnd_server.search.kernels.jit import INLINED, inlined, inner, kernel
 from knnd_server.search.kernels.sparse import sparse_distance
 from knnd_server.search.kernels.vectors import prefetch
@@ -39,11 +39,11 @@ def reaches(code: int, true_distances: Array) -> Array:
     return found
 
 
-def load(rule: Rule, queries: Any, lengths: Array, q: int, out: Array) -> None:
+def load(metric: KernelMetric, queries: Any, lengths: Array, q: int, out: Array) -> None:
     """Gets a query ready for `measure`. Compiled only, for a matrix or for sparse rows."""
 
 
-def measure(rule: Rule, asked: Any, stored: Any, row: Any, ahead: Any, limit: float) -> float:  # type: ignore[empty-body]
+def measure(metric: KernelMetric, batch: Any, stored: Any, row: Any, ahead: Any, limit: Any) -> Any:
     """From `(queries, lengths, q, loaded query)` to a row of `(points, lengths)`. Compiled only."""
 
 
@@ -65,36 +65,40 @@ def _fetch(points: Any, row: Any) -> Any:
 
 
 @overload(load, jit_options=INLINED, strict=False)  # type: ignore[untyped-decorator]
-def _load(rule: Any, queries: Any, lengths: Any, q: Any, out: Any) -> Any:
-    def dense(rule: Rule, queries: Array, lengths: Array, q: int, out: Array) -> None:
+def _load(metric: Any, queries: Any, lengths: Any, q: Any, out: Any) -> Any:
+    def dense(metric: KernelMetric, queries: Array, lengths: Array, q: int, out: Array) -> None:
         for column in range(queries.shape[1]):
             out[column] = queries[q, column]
-        if rule.code == COSINE:
-            for column in range(queries.shape[1] - len(rule.heights)):
+        if metric.code == COSINE:
+            for column in range(queries.shape[1] - len(metric.weights)):
                 out[column] /= lengths[q]
 
     return (
-        dense if isinstance(queries, types.Array) else lambda rule, queries, lengths, q, out: None
+        dense if isinstance(queries, types.Array) else lambda metric, queries, lengths, q, out: None
     )
 
 
 @overload(measure, jit_options=INLINED, strict=False)  # type: ignore[untyped-decorator]
-def _measure(rule: Any, asked: Any, stored: Any, row: Any, ahead: Any, limit: Any) -> Any:
-    def dense(rule: Rule, asked: Any, stored: Any, row: Any, ahead: Any, limit: float) -> float:
-        (_, query_lengths, q, query), (points, lengths) = asked, stored
-        own, other = (query_lengths[q], lengths[row]) if rule.code == COSINE else (1.0, 1.0)
-        return distance(rule, query, own, points[row], other, points[ahead], limit)
+def _measure(metric: Any, batch: Any, stored: Any, row: Any, ahead: Any, limit: Any) -> Any:
+    def dense(
+        metric: KernelMetric, batch: Any, stored: Any, row: Any, ahead: Any, limit: float
+    ) -> float:
+        (_, query_lengths, q, query), (points, lengths) = batch, stored
+        own, other = (query_lengths[q], lengths[row]) if metric.code == COSINE else (1.0, 1.0)
+        return distance(metric, query, own, points[row], other, points[ahead], limit)
 
-    def sparse(rule: Rule, asked: Any, stored: Any, row: Any, ahead: Any, limit: float) -> float:
-        return sparse_distance(rule, asked[0], asked[2], stored[0], row)
+    def sparse(
+        metric: KernelMetric, batch: Any, stored: Any, row: Any, ahead: Any, limit: float
+    ) -> float:
+        return sparse_distance(metric, batch[0], batch[2], stored[0], row)
 
     return dense if isinstance(stored[0], types.Array) else sparse
 
 
 @inlined
 def _nearest_of(
-    rule: Rule,
-    asked: Any,
+    metric: KernelMetric,
+    batch: Any,
     stored: Any,
     listed: tuple[Array, Array, float, int],
     allowed: Array,
@@ -107,7 +111,7 @@ def _nearest_of(
     """
     (candidates, bounds, unit, afterwards), (keys, items), k = listed, out, len(out[0])
     in_order = k <= (_IN_ORDER if len(bounds) else _IN_ORDER // 8)  # or else a heap
-    size, reach = 0, _reach(rule.code, limit) if limit < np.inf else np.inf
+    size, reach = 0, _reach(metric.code, limit) if limit < np.inf else np.inf
     for at in range(len(candidates)):
         row = candidates[at]
         if row < 0 or (len(bounds) and bounds[at] * unit > reach):
@@ -116,7 +120,7 @@ def _nearest_of(
             continue
         ahead = candidates[at + 1] if at + 1 < len(candidates) else -1
         ahead = np.uint32(afterwards if ahead < 0 else ahead)
-        found = measure(rule, asked, stored, np.uint32(row), ahead, limit)
+        found = measure(metric, batch, stored, np.uint32(row), ahead, limit)
         if found <= limit:
             if in_order:
                 size = heaps.keep_sorted(keys, items, size, found, np.int64(row))
@@ -124,7 +128,7 @@ def _nearest_of(
                 size = heaps.keep_first(keys, items, size, found, np.int64(row))
             if size == k:
                 limit = keys[k - 1 if in_order else 0]
-                reach = _reach(rule.code, limit)
+                reach = _reach(metric.code, limit)
     if not in_order:
         heaps.sort(keys, items, size)
     for at in range(size, k):
@@ -134,9 +138,9 @@ def _nearest_of(
 
 @inner
 def _refine_each(
-    rule: Rule,
+    metric: KernelMetric,
     stored: Any,
-    asked: Any,
+    batch: Any,
     proposed: Any,
     allowed: Array,
     within: Array,
@@ -149,14 +153,14 @@ def _refine_each(
         if len(order):
             q, following = order[q], order[following]
         own, next_list = 0 if shared else q, candidates[0 if shared else following]
-        fetch(asked[0], following)
+        fetch(batch[0], following)
         for at in range(min(k, len(next_list)) if len(query) <= _SHORT else 0):
             fetch(stored[0], next_list[at])
-        load(rule, asked[0], asked[1], q, query)
+        load(metric, batch[0], batch[1], q, query)
         listed = candidates[own], bounds[min(q, len(bounds) - 1)], unit, max(next_list[0], 0)
-        loaded = asked[0], asked[1], q, query
+        loaded = batch[0], batch[1], q, query
         limit = within[q] if len(within) else np.inf
-        reach = _nearest_of(rule, loaded, stored, listed, allowed, limit, (distances[q], rows[q]))
+        reach = _nearest_of(metric, loaded, stored, listed, allowed, limit, (distances[q], rows[q]))
         if not floors[own] * unit > reach:
             unsettled[pending] = q
             pending += 1
@@ -165,9 +169,9 @@ def _refine_each(
 
 @kernel
 def refine(
-    metric: tuple[int, float, Array],
+    fields: tuple[int, float, Array],
     stored: tuple[Any, Array],
-    asked: tuple[Any, Array],
+    batch: tuple[Any, Array],
     columns: int,
     proposed: tuple[Array, Array, Array, float, Array],
     allowed: Array,
@@ -177,11 +181,13 @@ def refine(
 ) -> Array:
     """Writes each query's k nearest candidates and true distances. Returns the unsettled queries.
 
-    `stored` and `asked` are values with their lengths, `columns` counts the dense ones, and
+    `stored` and `batch` are values with their lengths, `columns` counts the dense ones, and
     `proposed` is the fields of `Candidates`, where a single list serves every query. An empty
     `allowed` allows all, and an empty `within` any distance. A query is unsettled while a point
     that was left out could be among its neighbours.
     """
     unsettled = np.empty(len(rows), np.int64)
     out = rows, distances, unsettled, np.empty(columns)
-    return unsettled[: _refine_each(Rule(*metric), stored, asked, proposed, allowed, within, out)]
+    return unsettled[
+        : _refine_each(KernelMetric(*fields), stored, batch, proposed, allowed, within, out)
+    ]

@@ -1,4 +1,4 @@
-"""The euclidean scan: visit cells nearest first, and shortlist the points that survive."""
+"""The L2 scan: visit cells nearest first, and shortlist the points that survive."""
 
 from typing import Any
 
@@ -125,7 +125,7 @@ def scan(
     fields: tuple[tuple[Any, ...], tuple[Any, ...]],
     shares: tuple[Any, ...],
     frame: tuple[Array, float],
-    asked: tuple[Array, Array],
+    batch: tuple[Array, Array],
     k: int,
     width: int,
     allowed: Array,
@@ -136,8 +136,8 @@ def scan(
     """
     # Plain tuples, since numba takes much longer to recognise named ones on each call.
     tiles, matrices, effort = Tiles(*fields[0]), Matrices(*fields[1]), Effort(*shares)
-    count, cells = len(asked[0]), len(tiles.radii)
-    queries, lists = prepare(tiles, matrices, effort, asked, frame), open_lists(count, k, width)
+    count, cells = len(batch[0]), len(tiles.radii)
+    queries, lists = prepare(tiles, matrices, effort, batch, frame), open_lists(count, k, width)
     for q in range(len(radii)):
         if radii[q] < FAR / 2:  # a query that is too far out to visit anything is farther than this
             lists.radii[q] = radii[q] * (1 + 1e-6) + 1e-15  # so that the floor clears it

@@ -1,4 +1,4 @@
-"""What a screen remembers for each query: the points that it could not rule out.
+"""What a screen remembers for each query: the points that it could not metric out.
 
 Most of a short search is spent here, on comparisons that no CPU can predict, so bounds are compared
 many at a time, and seldom branched on. Lists hold the bits of float32 values that are not negative,

@@ -12,7 +12,7 @@ from knnd_server.search.kernels.distances import (
     COSINE,
     HAMMING,
     MANHATTAN,
-    Rule,
+    KernelMetric,
     raised,
     safe_scale,
 )
@@ -47,15 +47,15 @@ def _merged(a: Csr, i: int, b: Csr, j: int, power: float, scale: float) -> tuple
 
 
 @inner
-def sparse_distance(rule: Rule, queries: Csr, q: int, points: Csr, row: int) -> float:
+def sparse_distance(metric: KernelMetric, queries: Csr, q: int, points: Csr, row: int) -> float:
     """Under cosine, rows have unit length, and those that share no column are exactly 1 apart."""
-    power = 0.0 if rule.code in (HAMMING, CHEBYSHEV) else rule.power
+    power = 0.0 if metric.code in (HAMMING, CHEBYSHEV) else metric.power
     total, largest, shared = _merged(queries, q, points, row, power, 1.0)
-    if rule.code == COSINE:
+    if metric.code == COSINE:
         return 0.5 * total if shared else 1.0
-    if rule.code in (HAMMING, MANHATTAN) or largest == 0:
+    if metric.code in (HAMMING, MANHATTAN) or largest == 0:
         return total
-    if rule.code == CHEBYSHEV:
+    if metric.code == CHEBYSHEV:
         return largest
     scale = 1.0
     if not 1e-280 < total < 1e300:

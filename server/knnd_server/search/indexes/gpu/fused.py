@@ -106,7 +106,7 @@ def search(slab: Slab, batch: Batch) -> Candidates:
     device, launcher = batch.values.device, Launcher(slab, batch.values)
     (error, lost), most = half_error(dimensions), _ROOM * batch.width
     squares = torch.from_numpy(batch.squares).to(device)
-    # The margin is what `euclidean_floors` takes off, twice: so the floor clears the sampled row.
+    # The margin is what `l2_floors` takes off, twice: so the floor clears the sampled row.
     sampled = (launcher.sample(batch.width) + squares).clamp(min=0)
     margin = 4.6 * error * squares + 10.2 * error * sampled + 2.1 * lost
     thresholds = (sampled + margin - squares).float().clamp(max=1e37)
@@ -125,8 +125,8 @@ def search(slab: Slab, batch: Batch) -> Candidates:
     distances, order = distances.topk(min(batch.kept, shape[1]), largest=False)
 
     found, listed = distances.cpu().numpy().astype(np.float64), rows.gather(1, order).cpu().numpy()
-    bounds = rounding.direct_floors(found, batch.squares[:, None], dimensions, "euclidean")
-    floors = rounding.euclidean_floors(
+    bounds = rounding.direct_floors(found, batch.squares[:, None], dimensions, power=2)
+    floors = rounding.l2_floors(
         thresholds.cpu().numpy() + batch.squares, batch.squares, error, lost
     )
     if shape[1] > batch.kept:

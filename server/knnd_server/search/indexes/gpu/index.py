@@ -67,8 +67,8 @@ class _Share:
         self._resident: list[Slab] = []
         self._streamed: list[Slab] = []
         with self._selected():
-            euclidean = device.fused and points.metric.name != "manhattan"
-            self._fused = euclidean and trust.kernel_works(self._where, points.dimensions)
+            wanted = device.fused and points.metric.power == 2
+            self._fused = wanted and trust.kernel_works(self._where, points.dimensions)
             room, step = device.resident_bytes, self._slab_rows(device.work_bytes * 2)
             for first in range(0, len(rows), step):
                 slab = _slab(points, frame, rows[first : first + step])
@@ -94,7 +94,7 @@ class _Share:
         return max(size // self._row_bytes // PADDING, 1) * PADDING
 
     def search(
-        self, placed: Array, squares: Array, metric: str, k: int, width: int, allowed: Array
+        self, placed: Array, squares: Array, power: float, k: int, width: int, allowed: Array
     ) -> Candidates:
         with self._lock, self._selected(), torch.autocast(self._where.type, enabled=False):
             while True:
@@ -106,7 +106,7 @@ class _Share:
                         plain.Batch(
                             upload(placed[s], self._where),
                             squares[s],
-                            metric,
+                            power,
                             k,
                             width,
                             self._work_bytes,
@@ -176,7 +176,7 @@ class TorchIndex(Screen):
         placed, squares = self._frame.place(queries)
 
         def search(share: _Share) -> Candidates:
-            return share.search(placed, squares, queries.metric.name, k, width, allowed)
+            return share.search(placed, squares, queries.metric.power, k, width, allowed)
 
         if len(self._shares) == 1:
             found = [search(self._shares[0])]

@@ -1,4 +1,4 @@
-"""Tiled float32 distance matrices in plain PyTorch: any metric, on any device."""
+"""Tiled float32 distance matrices in plain PyTorch: L1 or L2, on any device."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ class Batch:
 
     values: Tensor
     squares: Array
-    metric: str
+    power: float
     k: int
     width: int
     work_bytes: int
@@ -51,7 +51,7 @@ def search(slab: Slab, batch: Batch) -> Candidates:
     rows = slab.rows.new_empty((len(queries), 0))
     for first in range(0, len(slab), step):
         tile = slab[first : first + step]
-        if batch.metric == "manhattan":
+        if batch.power == 1:
             scores = torch.cdist(queries, tile.values, p=1).masked_fill_(
                 tile.squares.isinf(), torch.inf
             )
@@ -63,11 +63,11 @@ def search(slab: Slab, batch: Batch) -> Candidates:
         rows = rows.gather(1, places)
     found, listed = best.cpu().numpy().astype(np.float64), rows.cpu().numpy()
     squares = batch.squares[:, None]
-    if batch.metric == "manhattan":
-        bounds = rounding.direct_floors(found, squares, dimensions, batch.metric)
+    if batch.power == 1:
+        bounds = rounding.direct_floors(found, squares, dimensions, batch.power)
     else:
         error = _product_error(queries.device, dimensions)
-        bounds = rounding.euclidean_floors(found + squares, squares, error)
+        bounds = rounding.l2_floors(found + squares, squares, error)
     whole = found.shape[1] < width  # the slab has no other rows
     floors = np.full(len(found), np.inf) if whole else bounds[:, -1]
     return Candidates(

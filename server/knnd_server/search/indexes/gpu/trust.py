@@ -29,9 +29,7 @@ def _check(device: torch.device, dimensions: int, count: int) -> None:
         squares[:_POINTS].astype(np.float32),
     )
     slab = Slab(*(upload(array, device) for array in arrays))
-    batch = Batch(
-        upload(both[_POINTS:], device), squares[_POINTS:], "euclidean", _K, _WIDTH, 1 << 26
-    )
+    batch = Batch(upload(both[_POINTS:], device), squares[_POINTS:], 2, _K, _WIDTH, 1 << 26)
 
     # At the median, many scores lie close to the threshold, so even a few lost bits would show.
     scores = squares[:_POINTS] - 2 * wide[_POINTS:] @ wide[:_POINTS].T
