@@ -64,7 +64,10 @@ class BaseClient[Handle: BaseModel]:
         options
             The fields of `knnd.Settings`, such as k, weights and metric.
         """
-        settings, rows = checked(options), inputs.as_rows(X, labels, targets, ids, tags)
+        settings, rows = (
+            checked(options),
+            inputs.as_rows(X, labels=labels, targets=targets, ids=ids, tags=tags),
+        )
         request = m.CreateModelRequest(
             _named(name), rows, len(rows), request_id(), settings, bool(replace)
         )

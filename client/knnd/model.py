@@ -208,7 +208,7 @@ class BaseModel:
         baselines
             Whether to try scikit-learn's other learners too, on one split.
         """
-        rows = None if X is None else inputs.as_rows(X, labels, targets, None, None)
+        rows = None if X is None else inputs.as_rows(X, labels=labels, targets=targets)
         request = m.EvaluateRequest(self.name, rows, len(rows or ()), int(max_k), bool(baselines))
         return single(m.EVALUATE, request, presented)
 
@@ -218,7 +218,7 @@ class BaseModel:
 
         None restores leave-one-out.
         """
-        rows = None if X is None else inputs.as_rows(X, labels, targets, None, None)
+        rows = None if X is None else inputs.as_rows(X, labels=labels, targets=targets)
         return single(
             m.CALIBRATE, m.CalibrateRequest(self.name, rows, len(rows or ())), lambda _: None
         )
@@ -274,7 +274,7 @@ class BaseModel:
         tags: Any = None,
     ) -> Call[Array]:
         """Adds points, or overwrites those whose ids exist. Returns the ids, once durable."""
-        rows = inputs.as_rows(X, labels, targets, ids, tags)
+        rows = inputs.as_rows(X, labels=labels, targets=targets, ids=ids, tags=tags)
 
         def finish(reply: m.UpsertPointsResponse) -> Array:
             if rows.ids is not None:

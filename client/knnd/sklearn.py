@@ -19,7 +19,6 @@ from knnd.values import Array
 
 _ALGORITHMS = {"auto": "auto", "brute": "scan", "kd_tree": "kdtree", "ball_tree": "auto"}
 _METRICS = {
-    "p": "minkowski",
     "l2": "euclidean",
     "l1": "manhattan",
     "cityblock": "manhattan",

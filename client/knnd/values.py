@@ -159,7 +159,7 @@ def join(parts: Sequence[Any]) -> Any:
 
 @dataclass(frozen=True)
 class Rows:
-    """Points, and what is stored with each."""
+    """Points, and the values stored with each: columns, or tables of them."""
 
     points: Features
     labels: Column | None = None
@@ -174,19 +174,26 @@ class Rows:
         return Rows(*(take(value, rows) for value in vars(self).values()))
 
     def check_lengths(self) -> None:
-        named = {"labels": self.labels, "targets": self.targets, "ids": self.ids}
-        named |= {f"values of tag {name!r}": tag for name, tag in (self.tags or {}).items()}
-        for what, column in named.items():
-            if column is not None and len(column) != len(self):
-                raise InvalidInput(f"there are {len(self)} points but {len(column)} {what}")
+        count = len(self)
+        for field, value in list(vars(self).items())[1:]:
+            named = value if isinstance(value, dict) else {None: value}
+            for name, column in named.items():
+                if column is not None and len(column) != count:
+                    what = (
+                        field if name is None else f"values of {field.removesuffix('s')} {name!r}"
+                    )
+                    raise InvalidInput(f"there are {count} points but {len(column)} {what}")
 
     @staticmethod
     def join(parts: Sequence["Rows"]) -> "Rows":
         if len(parts) == 1:
             return parts[0]
-        tags = None
-        if name := next((name for part in parts for name in part.tags or ()), None):
-            tags = join([part.tags or {name: np.full(len(part), None)} for part in parts])
-        fields = ("points", "labels", "targets", "ids")
-        points, labels, targets, ids = (join([getattr(p, f) for p in parts]) for f in fields)
-        return Rows(points, labels, targets, ids, tags)
+        fields = {}
+        for field in vars(parts[0]):
+            values = [getattr(part, field) for part in parts]
+            if table := next((value for value in values if isinstance(value, dict)), None):
+                name = next(iter(table))  # any column, to give a part with no table its length
+                pairs = zip(values, parts, strict=True)
+                values = [value or {name: np.full(len(part), None)} for value, part in pairs]
+            fields[field] = join(values)
+        return Rows(**fields)

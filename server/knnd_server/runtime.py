@@ -14,7 +14,7 @@ from knnd.local import RunningServer, ServerOptions
 from knnd.messages import Rpc, Transport
 from knnd_server.models.catalog import Catalog
 from knnd_server.service.service import Service
-from knnd_server.storage.directory import Directory
+from knnd_server.storage import DataDirectory
 
 _lock = threading.Lock()
 _shared: dict[tuple[int, Path], "_SharedService"] = {}
@@ -44,7 +44,7 @@ def open_service(directory: Path | None) -> Transport | None:
     key = os.getpid(), directory.resolve()  # a forked child is another process
     with _lock:
         if key not in _shared:
-            claimed = Directory.claim(key[1])
+            claimed = DataDirectory.claim(key[1])
             if claimed is None:
                 return None
             _shared[key] = _SharedService(key, Service(Catalog(claimed)))

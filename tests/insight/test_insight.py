@@ -75,7 +75,7 @@ def test_leave_one_out_equals_refitting_without_each_point(either):
     assert np.array_equal(report.confusion, metrics.confusion_matrix(labels, predicted))
     np.testing.assert_allclose(
         [report.precision, report.recall],
-        metrics.precision_recall_fscore_support(labels, predicted)[:2],
+        metrics.precision_recall_fscore_support(labels, predicted, average=None)[:2],
     )
 
 

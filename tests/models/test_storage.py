@@ -12,8 +12,8 @@ import pytest
 
 import knnd
 from knnd.local import ServerOptions, runtime
-from knnd_server.models import persistence, segment_files
 from knnd_server.search.indexes import scan
+from knnd_server.storage import batches, fit_store
 
 RANDOM = np.random.default_rng(0)
 POINTS, QUERIES = RANDOM.normal(size=(1200, 40)), RANDOM.normal(size=(50, 40))
@@ -54,7 +54,7 @@ def test_a_restart_changes_nothing_and_reuses_the_index(tmp_path, stored, monkey
         assert answers(client) == stored
 
 
-@pytest.mark.parametrize("failing", ["write_file", "write_manifest"])
+@pytest.mark.parametrize("failing", ["write_batch", "write_manifest"])
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EIO])
 @pytest.mark.parametrize("name", ["m", "new"])
 def test_a_failed_fit_leaves_nothing_and_replaces_nothing(
@@ -69,9 +69,7 @@ def test_a_failed_fit_leaves_nothing_and_replaces_nothing(
             monkeypatch.context() as patched,
             pytest.raises(knnd.Full if code == errno.ENOSPC else OSError),
         ):
-            patched.setattr(
-                segment_files if failing == "write_file" else persistence, failing, fail
-            )
+            patched.setattr(batches if failing == "write_batch" else fit_store, failing, fail)
             client.fit(name, POINTS + 1, replace=True)
         assert answers(client) == stored and listing(tmp_path) == before
 

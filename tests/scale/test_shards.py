@@ -59,7 +59,7 @@ def parts(front, name="m"):
 @pytest.mark.parametrize("shards", [1, 2, 4])
 def test_shards_give_exactly_the_unsharded_answers(front, client, shards):
     whole, spread = client.fit("m", POINTS, **GIVEN), front.fit("m", POINTS, shards=shards, **GIVEN)
-    assert [(part.far, len(part), part.points.size) for part in parts(front)] == [
+    assert [(part.remote, len(part), part.points.size) for part in parts(front)] == [
         (True, 5000 // shards, 0)
     ] * shards
     assert answers(spread) == answers(whole)
@@ -71,7 +71,8 @@ def test_shards_give_exactly_the_unsharded_answers(front, client, shards):
     assert answers(spread) == answers(whole)
     spread.compact()
     assert (
-        answers(spread) == answers(whole) and [part.far for part in parts(front)] == [True] * shards
+        answers(spread) == answers(whole)
+        and [part.remote for part in parts(front)] == [True] * shards
     )
     assert np.array_equal(spread.get([5039, 1]).points, whole.get([5039, 1]).points)
     assert spread.evaluate(max_k=3).accuracy == whole.evaluate(max_k=3).accuracy

@@ -165,8 +165,8 @@ def as_features(value: Any) -> Features:
     return np.column_stack([column.astype(np.float64) for column in columns])
 
 
-def as_targets(value: Any) -> Array:
-    array = _as_array(value, "targets")
+def as_targets(value: Any, what: str) -> Array:
+    array = _as_array(value, what)
     try:
         if array.dtype.kind in "biufO" and array.ndim in (1, 2):
             return array.astype(np.float64)
@@ -178,17 +178,19 @@ def as_targets(value: Any) -> Array:
     )
 
 
-def as_rows(points: Any, labels: Any, targets: Any, ids: Any, tags: Any) -> Rows:
-    table = None if tags is None else as_table(tags, "tags")
-    if tags is not None and table is None:
-        raise InvalidInput('tags must be named columns, such as {"tenant": [...]}')
-    rows = Rows(
-        as_features(points),
-        None if labels is None else as_column(labels, "labels"),
-        None if targets is None else as_targets(targets),
-        None if ids is None else as_column(ids, "ids"),
-        table or None,
-    )
+def as_tags(value: Any, what: str) -> Table | None:
+    if (table := as_table(value, what)) is None:
+        raise InvalidInput(f'{what} must be named columns, such as {{"tenant": [...]}}')
+    return table or None
+
+
+_READERS = {"labels": as_column, "targets": as_targets, "ids": as_column, "tags": as_tags}
+
+
+def as_rows(points: Any, **values: Any) -> Rows:
+    """From points, and any other fields of `Rows`."""
+    read: Any = {name: _READERS[name](v, name) for name, v in values.items() if v is not None}
+    rows = Rows(as_features(points), **read)
     rows.check_lengths()
     return rows
 

@@ -18,7 +18,7 @@ from knnd._files.durable import replacing
 from knnd.values import Features
 from knnd_cli.batch.scorer import Extras, Scorer, rejects_of
 from knnd_cli.files.base import Source
-from knnd_cli.files.cells import Cells
+from knnd_cli.files.fields import Fields
 from knnd_cli.files.rows import feature_kinds, find_all, model_columns
 from knnd_cli.files.sources import STANDARD_INPUT, batches_of, open_source
 from knnd_cli.files.writing import Columns, writer_for
@@ -99,12 +99,12 @@ def score_source(
     kinds = feature_kinds(source, info, others)
     scorer = Scorer(model, info, job.extras, job.options, job.predicting)
 
-    def read() -> Iterator[tuple[str, Cells, Features]]:
+    def read() -> Iterator[tuple[str, Fields, Features]]:
         for number, batch in enumerate(batches_of(source)):
             name = f"{prefix}-{number:08d}"
             # A finished batch is still read while it could show the file's decimal mark.
             if not finished(name) or (source.textual and source.decimal is None):
-                cells = Cells(source, batch, dict.fromkeys([*kinds, *keep]))
+                cells = Fields(source, batch, dict.fromkeys([*kinds, *keep]))
                 points = cells.features(kinds)
                 if not finished(name):
                     yield name, cells, points

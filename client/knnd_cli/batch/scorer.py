@@ -12,12 +12,12 @@ import pyarrow.compute as pc
 
 import knnd
 from knnd import Output
+from knnd._data.arrow import strings, to_arrow
 from knnd._data.outputs import merge
 from knnd._transport.retries import Backoff
 from knnd.messages import QueryResponse
 from knnd.values import Array, Features, count_rows, take
-from knnd_cli.files.arrow import strings, to_arrow
-from knnd_cli.files.cells import Cells
+from knnd_cli.files.fields import Fields
 from knnd_cli.files.writing import Columns, spread
 from knnd_cli.flags import flag
 
@@ -74,7 +74,7 @@ class Scorer:
                 time.sleep(backoff.pause_after(error))
 
     def _ask_around_faults(
-        self, cells: Cells, points: Features, rows: Array
+        self, cells: Fields, points: Features, rows: Array
     ) -> list[QueryResponse]:
         """Halves a refused batch until the rows at fault stand alone."""
         try:
@@ -91,7 +91,7 @@ class Scorer:
             for r in self._ask_around_faults(cells, points, half)
         ]
 
-    def score(self, cells: Cells, points: Features, keep: list[str], rejecting: bool) -> Columns:
+    def score(self, cells: Fields, points: Features, keep: list[str], rejecting: bool) -> Columns:
         """With `rejecting`, rows at fault are left out, and noted in `cells.faults`."""
         rows = np.arange(count_rows(points))
         try:
@@ -150,7 +150,7 @@ def _joined(replies: list[QueryResponse]) -> QueryResponse:
     return dataclasses.replace(whole, classes=replies[0].classes)
 
 
-def rejects_of(cells: Cells) -> Columns:
+def rejects_of(cells: Fields) -> Columns:
     faults = cells.batch.broken + [
         (cells.place(row), cells.faults[row]) for row in sorted(cells.faults)
     ]

@@ -21,7 +21,7 @@ def _print_info(info: knnd.ModelInfo) -> None:
         facts["classes"] = (
             f"{len(info.classes):,}: "
             + ", ".join(map(str, info.classes[:8]))
-            + ", ..." * (len(info.classes) > 8)
+            + (", ..." if len(info.classes) > 8 else "")
         )
     facts |= {
         name: getattr(info, name) for name in ("k", "weights", "metric", "scale", "index", "device")
@@ -30,9 +30,8 @@ def _print_info(info: knnd.ModelInfo) -> None:
         source = (
             f"{info.recall_samples:,} live queries" if info.recall_samples else "held-out points"
         )
-        facts["recall"] = (
-            f"{info.recall:g} asked"
-            + f", {figure(info.measured_recall)} on {source}" * bool(info.measured_recall)
+        facts["recall"] = f"{info.recall:g} asked" + (
+            f", {figure(info.measured_recall)} on {source}" if info.measured_recall else ""
         )
     if info.tags:
         facts["tags"] = ", ".join(info.tags)

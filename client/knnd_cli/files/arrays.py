@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
+from knnd._data.arrow import to_arrow
 from knnd.errors import InvalidInput, show, show_all
 from knnd.values import Array
-from knnd_cli.files.arrow import to_arrow
 from knnd_cli.files.base import BATCH_BYTES, BATCH_ROWS, Batch, Source
 from knnd_cli.flags import FileForm
 
@@ -89,4 +88,4 @@ def _as_arrow(array: Array) -> Any:
     )
     if array.ndim == 1 or array[:1].size == 1:
         return to_arrow(array.ravel())
-    return pa.FixedSizeListArray.from_arrays(to_arrow(array.ravel()), int(np.prod(array.shape[1:])))
+    return to_arrow(array.reshape(len(array), int(np.prod(array.shape[1:]))))

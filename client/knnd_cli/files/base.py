@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from knnd._data.arrow import to_arrow
 from knnd._data.names import match_name
 from knnd.errors import InvalidInput, show, show_all
 from knnd.values import Array
-from knnd_cli.files.arrow import to_arrow
 
 BATCH_BYTES, BATCH_ROWS = 2 << 20, 16_384
 
 
 @dataclass
 class Batch:
-    """Consecutive rows. Cells of text files are strings as typed; other files keep their types."""
+    """Consecutive rows. Fields of text files are strings as typed; other files keep their types."""
 
     columns: dict[str, Any]
     """Arrow arrays."""
@@ -68,7 +68,7 @@ class Source(ABC):
             return self.names[-1]
         if column.isdecimal() and 1 <= int(column) <= len(self.names):
             return self.names[int(column) - 1]
-        hint = "positions count from 1, and " * column.isdecimal()
+        hint = "positions count from 1, and " if column.isdecimal() else ""
         raise self.refusal(
             f"there is no column {show(column)}; {hint}it has "
             f"{show_all(self.names, 20) or 'only points'}"

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from knnd_cli.files.arrow import strings
+from knnd._data.arrow import strings
 from knnd_cli.files.base import BATCH_ROWS, Batch, Source, as_cell
 from knnd_cli.files.delimited import open_text
 from knnd_cli.flags import FileForm

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from knnd._data.arrow import strings, to_arrow, to_floats, to_numpy
 from knnd.errors import InvalidInput, show
 from knnd.values import GAP_WORDS, Array
-from knnd_cli.files.arrow import strings, to_arrow, to_floats, to_numpy
 
 _DRESSING = re.compile(r"^([-+]?)[$€£¥]\s*|\s*[%$€£¥]$")
 _SPACED = re.compile(r"(?<=\d)[ '\u2019\u00a0\u202f](?=\d{3}(\D|$))")

@@ -12,7 +12,7 @@ import knnd
 from knnd._data.names import match_name
 from knnd.values import Column, Features, kind_of
 from knnd_cli.files.base import Batch, Source
-from knnd_cli.files.cells import GUESS, NUMBER, WORD, Cells
+from knnd_cli.files.fields import GUESS, NUMBER, WORD, Fields
 from knnd_cli.files.sources import batches_of, open_source
 from knnd_cli.flags import FileForm, flag, listed
 from knnd_cli.terminal import note, progress
@@ -133,7 +133,7 @@ def read_rows(
             for option, kind in (("categorical", WORD), ("numeric", NUMBER)):
                 options[option] = [name for name in chosen[option] if name in kinds]
                 kinds |= dict.fromkeys(options[option], kind)
-        cells = Cells(source, _whole(source), dict.fromkeys([*kinds, *taken]))
+        cells = Fields(source, _whole(source), dict.fromkeys([*kinds, *taken]))
         cells.settle_decimal([*(name for name, kind in kinds.items() if kind != WORD), *targets])
         points, given = cells.features(kinds), dict[str, Any]()
         if label:
@@ -163,7 +163,7 @@ def _label_kind(info: knnd.ModelInfo | None) -> str | None:
     return "text" if info.classes.dtype.kind == "U" else kind_of(info.classes)
 
 
-def _tag(cells: Cells, name: str, info: knnd.ModelInfo | None) -> Column:
+def _tag(cells: Fields, name: str, info: knnd.ModelInfo | None) -> Column:
     kind = dict(zip(info.tags, info.tag_kinds, strict=True)).get(name) if info else None
     column = cells.exact(name, kind or None)
     if kind or kind_of(column) != "text" or not cells.source.textual:

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import python_calamine
 
+from knnd._data.arrow import strings
 from knnd.errors import InvalidInput, show_all
-from knnd_cli.files.arrow import strings
 from knnd_cli.files.base import BATCH_ROWS, Batch, Source, as_cell
 from knnd_cli.files.layout import find_layout, is_blank
 from knnd_cli.flags import FileForm

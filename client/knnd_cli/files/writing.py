@@ -16,9 +16,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from knnd._data.arrow import strings, to_arrow, word
 from knnd._files.durable import replacing
 from knnd.errors import InvalidInput
-from knnd_cli.files.arrow import strings, to_arrow, word
 
 Columns = dict[str, Any]
 """Arrow arrays."""
@@ -56,7 +56,9 @@ def _csv_cells(column: Any, separator: str, alone: bool) -> Any:
     if pc.any(risky).as_py():
         risky = pc.and_not(risky, pc.match_substring_regex(cells, _HARMLESS))
         cells = pc.if_else(risky, pc.binary_join_element_wise(word("'"), cells, word("")), cells)
-    special = pc.match_substring_regex(cells, f'[",;\\r\\n{re.escape(separator)}]' + "|^$" * alone)
+    special = pc.match_substring_regex(
+        cells, f'[",;\\r\\n{re.escape(separator)}]' + ("|^$" if alone else "")
+    )
     if not pc.any(special).as_py():
         return cells
     quoted = pc.binary_join_element_wise(

@@ -83,9 +83,9 @@ def confusion(result: knnd.Evaluation) -> Figure:
     shown = np.sort(
         (-mistakes.sum(axis=0) - mistakes.sum(axis=1)).argsort(kind="stable")[:_MOST_CLASSES]
     )
-    title = "Confusion matrix" + f": the {len(shown)} most confused classes" * (
-        len(shown) < len(counts)
-    )
+    title = "Confusion matrix"
+    if len(shown) < len(counts):
+        title += f": the {len(shown)} most confused classes"
     side = 4.5 + 0.2 * len(shown)
     figure, axes = canvas(title, "predicted", "true", (side + 1, side))
     shares = (counts / np.maximum(counts.sum(axis=1, keepdims=True), 1))[np.ix_(shown, shown)]
@@ -120,7 +120,7 @@ def column_weights(info: knnd.ModelInfo) -> Figure:
     ]
     if not columns:
         raise knnd.InvalidInput("only a model fitted on named columns has column weights")
-    title = "Column weights" + " (not tuned)" * (info.tuning is None)
+    title = "Column weights" if info.tuning else "Column weights (not tuned)"
     figure, axes = canvas(
         title,
         "what the column's differences are multiplied by",

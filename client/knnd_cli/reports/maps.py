@@ -62,7 +62,7 @@ class Plane:
             else np.ones(len(names))
         )
         units = units / [weights.get(name) or 1 for name in names]
-        remark = f"A sample of {len(rows):,} points. " * (len(rows) < info.count)
+        remark = f"A sample of {len(rows):,} points. " if len(rows) < info.count else ""
         if len(names) == 1:
             names = [*names, ""]
             matrix = np.column_stack([matrix, np.zeros(len(matrix))])
@@ -78,7 +78,7 @@ class Plane:
             chosen = [names.index(name) for name in found if name is not None][
                 :: -1 if info.metric == "haversine" and not columns else 1
             ]
-            remark += "Refitted on these two columns alone." * (info.dimensions > 2)
+            remark += "Refitted on these two columns alone." if info.dimensions > 2 else ""
             return cls(
                 info,
                 rows,
@@ -141,7 +141,7 @@ def _voronoi(axes: Any, plane: Plane, extent: list[float]) -> None:
 def regions(plane: Plane, k: int) -> Figure:
     rows, info = plane.rows, plane.info
     figure, axes, grid, extent = plane.draw(
-        f"predictions with k = {k}" + ", and Voronoi cells" * (k == 1)
+        f"predictions with k = {k}" + (", and Voronoi cells" if k == 1 else "")
     )
     targets = None if rows.targets is None else rows.targets.reshape(len(rows), -1)[:, 0]
     metric = "manhattan" if info.metric == "manhattan" and k > 1 else "euclidean"

@@ -122,7 +122,7 @@ def load(results: Sequence[Result]) -> Table:
                 percent(r.agreement),
                 percent(r.accuracy) if r.rmse is None else r.rmse,
             ),
-            "limited by the generator" * r.generator_bound,
+            "limited by the generator" if r.generator_bound else "",
         ]
         for r in results
     ]

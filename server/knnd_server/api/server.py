@@ -10,7 +10,7 @@ from pathlib import Path
 
 import grpc
 
-from knnd.errors import Error, InvalidInput, Unavailable
+from knnd.errors import Error
 from knnd.local import SOCKET_NAME, ServerOptions, SocketLink
 from knnd_server.api.admission import Admission
 from knnd_server.api.auth import Tokens, checked_tls
@@ -18,31 +18,12 @@ from knnd_server.api.grpc.knn import knn_handler
 from knnd_server.api.grpc.standard import Health, add_standard
 from knnd_server.api.grpc.transport import admitted, listen
 from knnd_server.api.metrics import Metrics
-from knnd_server.distributed.cluster import Cluster
-from knnd_server.distributed.replica import Replica
-from knnd_server.models.catalog import Catalog
+from knnd_server.service.opening import open_catalog
 from knnd_server.service.service import Service
-from knnd_server.storage.directory import MODELS, Directory
+from knnd_server.storage.directory import MODELS
 
 _log = logging.getLogger(__name__)
 _DRAIN_SECONDS = 25.0
-
-
-def _open_catalog(options: ServerOptions, stack: contextlib.ExitStack) -> Catalog:
-    root, cluster = options.directory and options.directory.resolve(), None
-    if root is None and (options.dask or options.read_only):
-        raise InvalidInput("shards and replicas need a data directory on shared storage")
-    if options.dask:
-        cluster = Cluster(options.dask)
-        stack.callback(cluster.close)
-    if root and options.read_only:
-        if not root.is_dir():
-            raise InvalidInput(f"there is no directory {root} to follow")
-        return Replica(Directory(root, None), cluster)
-    directory = Directory.claim(root) if root else None
-    if root and directory is None:
-        raise Unavailable(f"another knnd process holds {root}")
-    return Catalog(directory, cluster)
 
 
 class Server:
@@ -55,7 +36,7 @@ class Server:
 
     def _start(self, options: ServerOptions, stack: contextlib.ExitStack) -> None:
         tls, tokens = checked_tls(options), Tokens(options.tokens, options.read_tokens)
-        self.service = service = Service(_open_catalog(options, stack), options.max_memory)
+        self.service = service = Service(open_catalog(options, stack), options.max_memory)
         stack.callback(service.close, tidy=False)
 
         self.admission = admission = Admission(options.max_queue)

@@ -1,7 +1,4 @@
-"""The connection to a Dask cluster.
-
-Placing tasks, and running them again after a loss, is Dask's work.
-"""
+"""The connection to a Dask cluster, which places tasks and runs them again after a loss."""
 
 import contextlib
 import importlib.util

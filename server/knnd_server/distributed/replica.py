@@ -4,12 +4,10 @@ import logging
 import threading
 
 from knnd.errors import Damaged, Unavailable
-from knnd_server.distributed.cluster import Cluster
 from knnd_server.models.catalog import Catalog
 from knnd_server.models.model import Model
-from knnd_server.models.persistence import ModelFiles
-from knnd_server.storage.directory import Directory
-from knnd_server.storage.log import Commit
+from knnd_server.models.persistence import Persistence, Sharding
+from knnd_server.storage import Commit, DataDirectory, FitStore
 
 _log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.5
@@ -18,33 +16,27 @@ _TRIES = 5
 
 class Replica(Catalog):
     read_only = True
+    directory: DataDirectory
 
-    def __init__(self, directory: Directory, cluster: Cluster | None) -> None:
-        super().__init__(directory, cluster)
+    def __init__(self, directory: DataDirectory, sharding: Sharding | None) -> None:
+        super().__init__(directory, sharding)
         self._seen: dict[str, tuple[int, int]] = {}
         self._stopped = threading.Event()
         threading.Thread(target=self._follow, name="knnd-replica", daemon=True).start()
 
-    def _commits(self, files: ModelFiles) -> list[Commit]:
+    def _commits(self, store: FitStore) -> list[Commit]:
         return []  # the log is the writer's own
 
-    def _stamp(self, name: str) -> tuple[int, int]:
-        assert self.directory is not None
-        status = self.directory.manifest_path(name).stat()
-        return status.st_ino, status.st_mtime_ns
-
     def _load(self, name: str) -> None:
-        """Swaps in the latest snapshot, ready to search.
-
-        Until then, the last one goes on serving.
-        """
+        """Swaps in the latest snapshot, ready to search. Until then, the last one serves."""
         current = self._models.get(name)
         for _ in range(_TRIES):
-            stamp = self._stamp(name)
+            stamp = self.directory.stamp(name)
             try:
-                version = self._files(name).load([], current.version if current else None)
+                saved = Persistence(self._store(name), self.sharding)
+                version = saved.load([], current.version if current else None)
             except Damaged as damage:
-                if self._stamp(name) != stamp:
+                if self.directory.stamp(name) != stamp:
                     continue  # the writer has moved on, and removed a file of this snapshot
                 _log.error("the latest snapshot of model %s cannot be served: %s", name, damage)
                 self._damage |= {} if current else {name: str(damage)}
@@ -65,7 +57,7 @@ class Replica(Catalog):
         while not self._stopped.wait(_POLL_SECONDS):
             for name in {*self.names(), *self._seen}:
                 try:
-                    if self._stamp(name) != self._seen.get(name):
+                    if self.directory.stamp(name) != self._seen.get(name):
                         with self._turn(name):
                             self._load(name)
                 except FileNotFoundError:  # dropped

@@ -14,7 +14,7 @@ from knnd.errors import InvalidInput
 from knnd.messages import Baseline
 from knnd.values import Array, Rows
 from knnd_server.insight import validation
-from knnd_server.models.schema import CLASSIFICATION
+from knnd_server.models.tasks import CLASSIFICATION
 from knnd_server.models.version import Version
 from knnd_server.search import POOL, Points, PointSet, SparsePoints
 
@@ -69,7 +69,7 @@ def compare(version: Version, given: Rows | None) -> tuple[tuple[Baseline, ...],
     start = time.perf_counter()
     small = version.subset(validation.sample_of(live, _MOST_TRAINING))
     trial = validation.held_out(small, given, settings.k)
-    classifying = version.schema.task == CLASSIFICATION
+    classifying = version.schema.task is CLASSIFICATION
 
     def scored(name: str, predicted: Array) -> Baseline:
         assert trial.truth is not None
@@ -79,7 +79,6 @@ def compare(version: Version, given: Rows | None) -> tuple[tuple[Baseline, ...],
 
     results = [scored("k-NN", trial.near.predict(settings.weights))]
     points, answers = small.parts[0].segment.points, small.answers(small.live_rows())
-    assert answers is not None
     if classifying and len(small.classes.values) < 2:
         raise InvalidInput("baselines need at least two classes")
     train, test = _matrices(points, version.schema.encoding.encode(given.points, 0))

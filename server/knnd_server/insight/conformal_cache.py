@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from knnd_server.insight import validation
 from knnd_server.models.model import Model
-from knnd_server.models.schema import SEARCH
 from knnd_server.models.tags import Predicate
 from knnd_server.models.version import Version
 from knnd_server.predict.conformal import BREADTH, Conformal
@@ -72,5 +71,5 @@ def _measure(
         trial = validation.leave_one_out(version, rows, width, predicates, recall)
     else:
         trial = validation.held_out(version, version.held_out, width, predicates, recall)
-    near = None if version.schema.task == SEARCH else trial.near
+    near = None if trial.truth is None else trial.near
     return Conformal(trial.found.distances, near, trial.truth, k, weighting)

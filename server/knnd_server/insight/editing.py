@@ -1,6 +1,4 @@
-"""Wilson's editing, which finds doubtful labels, and Hart's condensing, which drops needless
-points.
-"""
+"""Wilson's editing, to find doubtful labels, and Hart's condensing, to drop needless points."""
 
 import numpy as np
 
@@ -9,7 +7,7 @@ from knnd.messages import Condensation, Suspects
 from knnd.values import Array
 from knnd_server.insight import validation
 from knnd_server.insight.tuning import best_settings
-from knnd_server.models.schema import CLASSIFICATION
+from knnd_server.models.tasks import CLASSIFICATION
 from knnd_server.models.version import Version
 from knnd_server.predict.weights import WEIGHTINGS
 
@@ -20,8 +18,8 @@ _HELD_OUT = 2000
 
 def _outvoted(version: Version, k: int) -> tuple[Array, Array, Array]:
     """The rows whose neighbours vote for another class, that class, and their own class's share."""
-    if version.schema.task != CLASSIFICATION:
-        raise InvalidInput(f"this needs labels, and a {version.schema.task} model has none")
+    if version.schema.task is not CLASSIFICATION:
+        raise InvalidInput(f"this needs labels, and a {version.schema.task.name} model has none")
     live, found = version.live_rows(), []
     for rows in np.array_split(live, len(live) * k // (_JUDGES * _AT_ONCE) + 1):
         trial = validation.leave_one_out(version, rows, k)
@@ -36,14 +34,13 @@ def suspects(version: Version, k: int | None) -> Suspects:
     rows, voted, shares = _outvoted(version, k or _JUDGES)
     order = shares.argsort(kind="stable")
     rows, names = rows[order], version.classes.values
-    ids = version.gather(rows, lambda segment: segment.rows.ids)
+    ids = version.gather(rows, "rows.ids")
     return Suspects(ids, names[version.answers(rows)], names[voted[order]], shares[order])
 
 
 def _hart(version: Version, rows: Array, kept: Array) -> Array:
     """Adds to `kept` until each of the rows has a kept point of its own class as its nearest."""
     random, classes = np.random.default_rng(0), version.answers(rows)
-    assert classes is not None
     queries = version.points(rows).as_queries()
     nearest, guessed, added = np.full(len(rows), np.inf), np.full(len(rows), -1), kept
     while len(added):
@@ -64,7 +61,7 @@ def _condensed(version: Version, kept: Array | None = None) -> Array:
     clean = np.setdiff1d(live, _outvoted(version, _JUDGES)[0])
     # Every class keeps a point, even one so small that all of it was outvoted.
     ranked = np.concatenate([clean, live])
-    firsts = ranked[np.unique(version.answers(ranked), return_index=True)[1]]  # type: ignore[call-overload]
+    firsts = ranked[np.unique(version.answers(ranked), return_index=True)[1]]
     return _hart(version, clean, np.union1d(firsts, firsts if kept is None else kept))
 
 

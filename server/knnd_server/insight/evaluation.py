@@ -9,7 +9,7 @@ from knnd.errors import InvalidInput
 from knnd.messages import Evaluation
 from knnd.values import Array, Rows
 from knnd_server.insight import validation
-from knnd_server.models.schema import CLASSIFICATION, SEARCH
+from knnd_server.models.tasks import CLASSIFICATION, SEARCH
 from knnd_server.models.version import Version
 from knnd_server.predict.weights import WEIGHTINGS
 
@@ -72,7 +72,7 @@ def _contrast(version: Version) -> float | None:
 
 def evaluate(version: Version, given: Rows | None, max_k: int) -> Evaluation:
     schema, count = version.schema, version.counters.count
-    if schema.task == SEARCH:
+    if schema.task is SEARCH:
         raise InvalidInput("a search model has no labels or targets to evaluate")
     if not 0 <= max_k <= _MOST_K:
         raise InvalidInput(f"max_k must be from 1 to {_MOST_K}, not {max_k}")
@@ -94,7 +94,7 @@ def evaluate(version: Version, given: Rows | None, max_k: int) -> Evaluation:
     predicted = trial.near.nearest(own).predict(schema.settings.weights)
 
     notes, unseen, contrast = [], None, _contrast(version)
-    if schema.task == CLASSIFICATION:
+    if schema.task is CLASSIFICATION:
         figures = _by_class(version, predicted, trial.truth)
         if given is not None and given.labels is not None and (trial.truth < 0).any():
             unseen = np.unique(given.labels[trial.truth < 0])

@@ -16,7 +16,7 @@ from knnd_server.features.base import Encoding
 from knnd_server.features.fitting import form_name
 from knnd_server.features.tables import TableEncoding
 from knnd_server.insight import validation
-from knnd_server.models.schema import CLASSIFICATION, SEARCH
+from knnd_server.models.tasks import CLASSIFICATION, SEARCH
 from knnd_server.models.version import Version
 from knnd_server.predict.weights import WEIGHTINGS
 
@@ -38,7 +38,7 @@ class _Result:
 
 
 def best_settings(
-    trial: validation.Trial, ks: list[int], weightings: list[str], smooth: bool = True
+    trial: validation.Validation, ks: list[int], weightings: list[str], smooth: bool = True
 ) -> tuple[float, int, str]:
     """The lowest loss, and its k and weighting."""
     ks = sorted({min(k, trial.found.rows.shape[1]) for k in ks})
@@ -131,7 +131,7 @@ class _Search:
 def tune(version: Version, named: Collection[str]) -> Version:
     """A fresh fit, with better settings than its defaults. Those that are named stay."""
     schema, live = version.schema, version.live_rows()
-    if schema.task == SEARCH or len(live) < 10:
+    if schema.task is SEARCH or len(live) < 10:
         raise InvalidInput("tuning needs labels or targets, and at least 10 rows")
     unseen = validation.sample_of(live, min(len(live) // 5, _HELD_OUT))
     rest = version.subset(validation.sample_of(np.setdiff1d(live, unseen), _POINTS))
@@ -147,11 +147,11 @@ def tune(version: Version, named: Collection[str]) -> Version:
         error = validation.held_out(candidate, version.read(unseen), own.k).losses(
             [own.k], [own.weights]
         )[0, 0, 0]
-        return float(1 - error if schema.task == CLASSIFICATION else error)
+        return float(1 - error if schema.task is CLASSIFICATION else error)
 
     measure = (
         "RMSE"
-        if schema.task != CLASSIFICATION
+        if schema.task is not CLASSIFICATION
         else "accuracy"
         if settings.class_weights == "none"
         else "balanced accuracy"

@@ -18,7 +18,7 @@ find. A larger group is how discrete data is, and a new row would find it too.
 
 
 @dataclass(frozen=True)
-class Trial:
+class Validation:
     version: Version
     found: SearchResult
     truth: Array | None
@@ -51,7 +51,7 @@ def leave_one_out(
     k: int,
     predicates: tuple[Predicate, ...] = (),
     recall: float | None = 1.0,
-) -> Trial:
+) -> Validation:
     """Each of some live rows, with its k nearest others."""
     found = version.search(version.points(rows).as_queries(), k + _TWINS + 1, predicates, recall)
     equal = found.distances == 0
@@ -63,7 +63,8 @@ def leave_one_out(
     if k == 0 or len(rows) == 0:
         raise EmptyModel("leaving one point out needs at least two")
     kept = np.arange(len(rows))[:, None], left_out.argsort(axis=1, kind="stable")[:, :k]
-    return Trial(version, found[kept], version.answers(rows), int((groups > 1).sum()))
+    truth = version.answers(rows) if version.schema.task.field else None
+    return Validation(version, found[kept], truth, int((groups > 1).sum()))
 
 
 def held_out(
@@ -72,7 +73,7 @@ def held_out(
     k: int,
     predicates: tuple[Predicate, ...] = (),
     recall: float | None = 1.0,
-) -> Trial:
+) -> Validation:
     """Checked rows that are not stored, with their k nearest."""
     found = version.search(
         version.schema.encoding.encode(rows.points, 0).as_queries(), k, predicates, recall
@@ -82,4 +83,4 @@ def held_out(
     truth = rows.targets
     if rows.labels is not None:
         truth = np.append(version.classes.ranks, -1)[version.schema.vocabulary.number(rows.labels)]
-    return Trial(version, found, truth, int((found.distances[:, 0] == 0).sum()))
+    return Validation(version, found, truth, int((found.distances[:, 0] == 0).sum()))

@@ -5,21 +5,17 @@ import dataclasses
 import logging
 import re
 import threading
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 
 from knnd.errors import AlreadyExists, Damaged, Error, InvalidInput, NotFound, Unavailable, show
 from knnd.messages import ModelInfo
-from knnd_server.distributed.cluster import Cluster
 from knnd_server.models.compaction import Compactor, due_merge
 from knnd_server.models.model import Model
-from knnd_server.models.persistence import ModelFiles, fit_of
+from knnd_server.models.persistence import Persistence, Sharding
 from knnd_server.models.schema import settings_from_record
+from knnd_server.models.segment_files import write_segment
 from knnd_server.models.version import Version
-from knnd_server.storage.directory import Directory, new_folder
-from knnd_server.storage.files import disk_errors
-from knnd_server.storage.log import Commit
-from knnd_server.storage.manifest import read_manifest
+from knnd_server.storage import Commit, DataDirectory, FitStore, new_fit_id
 
 _log = logging.getLogger(__name__)
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}")
@@ -36,8 +32,8 @@ def check_name(name: str) -> None:
 class Catalog:
     read_only = False
 
-    def __init__(self, directory: Directory | None, cluster: Cluster | None = None) -> None:
-        self.directory, self.cluster = directory, cluster
+    def __init__(self, directory: DataDirectory | None, sharding: Sharding | None = None) -> None:
+        self.directory, self.sharding = directory, sharding
         self.compactor = Compactor(self.loaded)
         self._models: dict[str, Model] = {}
         self._damage: dict[str, str] = {}
@@ -67,22 +63,19 @@ class Catalog:
         return sorted(self.directory.names() if self.directory else self._models)
 
     def exists(self, name: str) -> bool:
-        return (
-            self.directory.manifest_path(name).exists() if self.directory else name in self._models
-        )
+        return self.directory.exists(name) if self.directory else name in self._models
 
     def _require(self, name: str) -> None:
         check_name(name)
         if not self.exists(name):
             raise NotFound(f"there is no model named {show(name)}")
 
-    def _files(self, name: str) -> ModelFiles:
+    def _store(self, name: str) -> FitStore:
         assert self.directory is not None
-        path = self.directory.manifest_path(name)
-        return ModelFiles(path, read_manifest(path), self.cluster)
+        return self.directory.open(name)
 
-    def _commits(self, files: ModelFiles) -> list[Commit]:
-        return files.log.since(files.manifest.counters.revision)
+    def _commits(self, store: FitStore) -> list[Commit]:
+        return store.log.since(store.manifest.counters.revision)
 
     def get(self, name: str) -> Model:
         if (model := self._models.get(name)) and not model.retired:
@@ -97,15 +90,15 @@ class Catalog:
 
     def _load(self, name: str) -> None:
         try:
-            files = self._files(name)
-            with contextlib.closing(files.log):
-                version = files.load(self._commits(files))
-                files.sweep(version)
+            saved = Persistence(store := self._store(name), self.sharding)
+            with contextlib.closing(store.log):
+                version = saved.load(self._commits(store))
+                saved.sweep(version)
         except Damaged as damage:
             _log.error("model %s cannot be served: %s", name, damage)
             self._damage[name] = str(damage)
         else:
-            self._models[name] = Model(name, version, files)
+            self._models[name] = Model(name, version, saved)
             self.compactor.wake()
 
     def listing(self) -> Iterator[ModelInfo]:
@@ -123,12 +116,12 @@ class Catalog:
         try:
             if name in self._damage:
                 raise Damaged(self._damage[name])
-            files = self._files(name)
-            with contextlib.closing(files.log):
-                commits = self._commits(files)
+            store = self._store(name)
+            with contextlib.closing(store.log):
+                commits = self._commits(store)
         except Damaged as damage:
             return ModelInfo(name, damage=str(damage))
-        manifest = files.manifest
+        manifest = store.manifest
         counters = commits[-1].counters if commits else manifest.counters
         return ModelInfo(
             name,
@@ -136,7 +129,7 @@ class Catalog:
             settings=settings_from_record(manifest.schema),
             tags=tuple(manifest.schema["tag_kinds"]),
             tag_kinds=tuple(manifest.schema["tag_kinds"].values()),
-            revision=f"{fit_of(manifest.folder)}.{counters.revision}",
+            revision=f"{store.fit}.{counters.revision}",
             **manifest.summary,
         )
 
@@ -146,64 +139,58 @@ class Catalog:
             return None
         if self.directory and request_id:
             with contextlib.suppress(Damaged, FileNotFoundError):
-                if self._files(name).manifest.request_id == request_id:
+                if self._store(name).manifest.request_id == request_id:
                     return self.get(name)
         if not replace:
             raise AlreadyExists(f"a model named {show(name)} exists; set replace to swap it out")
         return None
 
-    def publish(
-        self, name: str, request_id: str, replace: bool, fit: Callable[[Path | None], Version]
-    ) -> Model:
-        """Makes a new fit in a folder of its own, stores it, and only then swaps it in."""
-        if earlier := self.earlier_fit(name, request_id, replace):
-            return earlier
-        files, folder = None, new_folder(name)
-        if self.directory:
-            files = ModelFiles.draft(
-                self.directory.manifest_path(name), name, folder, request_id, self.cluster
-            )
+    @contextlib.contextmanager
+    def draft(self, name: str, request_id: str) -> Iterator[Persistence | None]:
+        """Room on disk for a new fit, which is removed unless the block publishes it."""
+        store = self.directory.create(name, request_id) if self.directory else None
         try:
-            with disk_errors():
-                version = dataclasses.replace(
-                    fit(files.folder if files else None), fit=fit_of(folder)
-                )
-            for part in version.parts:
-                part.segment.build_index(version.schema.settings)
-            if files:
-                files.write_fit(version)
-            with self._turn(name):
-                if self.exists(name) and not replace:
-                    raise AlreadyExists
+            yield Persistence(store, self.sharding) if store else None
+        finally:
+            if store and not store.is_published():
+                store.remove()
+
+    def publish(
+        self, name: str, version: Version, draft: Persistence | None, replace: bool
+    ) -> Model:
+        """Indexes and stores a new fit, and only then swaps it in."""
+        version = dataclasses.replace(version, fit=draft.store.fit if draft else new_fit_id())
+        for part in version.parts:
+            part.segment.build_index(version.schema.settings)
+            if draft:
+                write_segment(draft.folder, part.segment)
+        if draft:
+            draft.cache_indexes(version)
+            draft.sweep(version)
+        with self._turn(name):
+            if replace or not self.exists(name):
                 with self._replacing(name):
-                    if files:
-                        files.publish()
-                    model = self._models[name] = Model(name, version, files)
+                    if draft:
+                        draft.checkpoint(version)
+                    model = self._models[name] = Model(name, version, draft)
                 return model
-        except BaseException as error:
-            if files and not files.is_published():
-                files.remove()
-            if isinstance(
-                error, AlreadyExists
-            ):  # a rival came first; it may have been our own retry
-                return self.earlier_fit(name, request_id, replace) or self.get(name)
-            raise
+        # A rival came first. It may have been our own retry.
+        request_id = draft.store.manifest.request_id if draft else ""
+        return self.earlier_fit(name, request_id, replace) or self.get(name)
 
     @contextlib.contextmanager
     def _replacing(self, name: str) -> Iterator[None]:
-        """Ends the fit that has this name, if the block succeeds in taking or removing its
-        manifest.
-        """
+        """Ends the fit that has this name, if the block replaces or removes its manifest."""
         model = self._models.get(name)
-        files = model.files if model else None
+        store = model.saved.store if model and model.saved else None
         if model is None and self.directory:
             with contextlib.suppress(Damaged, FileNotFoundError):
-                files = self._files(name)
+                store = self._store(name)
         with model.retiring() if model else contextlib.nullcontext():
             yield
         self._damage.pop(name, None)
-        if files:
-            files.remove()
+        if store:
+            store.remove()
 
     def drop(self, name: str) -> None:
         with self._turn(name):
@@ -214,14 +201,14 @@ class Catalog:
                 self._models.pop(name, None)
 
     def close(self, tidy: bool) -> None:
-        """With `tidy`, first does the upkeep that is due, which a brief process has not done."""
+        """With `tidy`, first does the compaction that is due, as a brief process has not."""
         self.compactor.stop()
         with self._turns:
             self._turns.wait_for(lambda: not self._in_use)
             self._closed = True
         try:
             for model in self.loaded():
-                if model.files and tidy:
+                if model.saved and tidy:
                     model.await_merges()
                     if segments := due_merge(model):
                         model.merge(segments)

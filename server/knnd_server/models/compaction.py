@@ -1,4 +1,4 @@
-"""Background work: merging segments, building their indexes, and checkpoints."""
+"""Background compaction, as in an LSM tree: merging segments, indexing them, and checkpoints."""
 
 import logging
 import threading
@@ -72,7 +72,7 @@ class Compactor:
             self._woken = True
             while self._running < _WORKERS and not self._stopped.is_set():
                 self._running += 1
-                threading.Thread(target=self._work, name="knnd-upkeep", daemon=True).start()
+                threading.Thread(target=self._work, name="knnd-compaction", daemon=True).start()
 
     def stop(self) -> None:
         """A merge in progress is abandoned. It has only touched memory."""
@@ -96,13 +96,13 @@ class Compactor:
             return now < history.resume_at or self._tend(model, history, now)
         except Exception:
             if not self._stopped.is_set():
-                _log.exception("upkeep of model %s failed, and will be tried again", model.name)
+                _log.exception("compaction of model %s failed, and will be tried again", model.name)
             history.resume_at = now + _PAUSE_AFTER_FAULT
             return True
 
     def _tend(self, model: Model, history: _History, now: float) -> bool:
         """Does what is due. Returns whether more will fall due without any further write."""
-        parts, files = model.version.parts, model.files
+        parts, saved = model.version.parts, model.saved
         untidy = (
             len(parts) > (model.shards or 1)
             or any(p.alive is not None for p in parts)
@@ -120,8 +120,9 @@ class Compactor:
             history.merge_seconds = history.tidy_at - now
         if segments := due_merge(model):
             model.merge(segments)
-        unsaved = files is not None and not files.holds(model.version)
+        unsaved = saved is not None and not saved.holds(model.version)
+        long_log = saved is not None and saved.store.log.size > _LOG_BYTES
         aged = now - model.checkpointed_at > _CHECKPOINT_AGE
-        if (unsaved and (aged or model.logged_bytes > _LOG_BYTES)) or (segments and not unsaved):
+        if (unsaved and (aged or long_log)) or (segments and not unsaved):
             model.checkpoint()
         return bool(untidy) or unsaved or bool(segments)

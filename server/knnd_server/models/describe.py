@@ -5,8 +5,9 @@ from typing import Any
 from knnd.messages import ModelInfo, Tuning
 from knnd_server.features.fitting import form_name
 from knnd_server.models.recall_monitor import RecallMonitor
-from knnd_server.models.schema import CLASSIFICATION, COUNTED
+from knnd_server.models.schema import COUNTED
 from knnd_server.models.segment import Segment
+from knnd_server.models.tasks import CLASSIFICATION
 from knnd_server.models.version import Version
 from knnd_server.search import choose_index
 
@@ -20,7 +21,7 @@ def summary(version: Version) -> dict[str, Any]:
     schema = version.schema
     recipe = choose_index(schema.settings, _largest(version).points)
     return {
-        "task": schema.task,
+        "task": schema.task.name,
         "dimensions": schema.encoding.dimensions,
         "index": recipe.name,
         "device": recipe.device,
@@ -36,7 +37,7 @@ def describe(name: str, version: Version, monitor: RecallMonitor, brief: bool) -
         name=name,
         count=version.counters.count,
         settings=schema.settings,
-        classes=None if brief or schema.task != CLASSIFICATION else version.classes.values,
+        classes=None if brief or schema.task is not CLASSIFICATION else version.classes.values,
         columns=() if brief else schema.encoding.describe(),
         tags=tuple(schema.tag_kinds),
         revision=version.revision,

@@ -2,27 +2,24 @@
 
 import contextlib
 import dataclasses
-import io
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import BinaryIO
 
 from knnd._transport.batcher import Batcher
 from knnd.errors import Unavailable
 from knnd.messages import ModelInfo
 from knnd.values import Rows
-from knnd_server.distributed.shards import PIECE_BYTES, spread
 from knnd_server.models.describe import describe
-from knnd_server.models.persistence import ModelFiles
+from knnd_server.models.persistence import Persistence
 from knnd_server.models.recall_monitor import RecallMonitor
 from knnd_server.models.segment import Segment
 from knnd_server.models.segment_files import write_segment
 from knnd_server.models.version import Part, Version
 from knnd_server.models.writes import Write, apply, next_revision, swapped
-from knnd_server.storage.directory import MODELS
-from knnd_server.storage.files import disk_errors
+
+_LOCAL_BYTES = 32 << 20  # a sharded model's larger segments move to the cluster
 
 
 class Retired(Unavailable):
@@ -31,10 +28,9 @@ class Retired(Unavailable):
 
 
 class Model:
-    def __init__(self, name: str, version: Version, files: ModelFiles | None) -> None:
-        self.name, self.version, self.files = name, version, files
+    def __init__(self, name: str, version: Version, saved: Persistence | None) -> None:
+        self.name, self.version, self.saved = name, version, saved
         self.written_at = self.checkpointed_at = time.monotonic()
-        self.logged_bytes = 0
         self.merging: set[Segment] = set()
         self.retired = False
         self.recall = RecallMonitor()
@@ -57,15 +53,15 @@ class Model:
             if self.retired:
                 raise Retired
             named = [write.request_id for write in writes if write.request_id]
-            done = self.files.log.receipts(named) if self.files else {}
+            done = self.saved.store.log.receipts(named) if self.saved else {}
             # A retry can arrive while its first try is still waiting.
             fresh = {w.request_id or w: w for w in writes if w.request_id not in done}
             change = apply(self.version, list(fresh.values()), self.merging)
             if change:
-                if self.files:
+                if self.saved:
                     applied = (w for w in fresh.values() if w.request_id and not w.refusal)
                     receipts = {write.request_id: write.result for write in applied}
-                    self.logged_bytes += self.files.commit(change, receipts)
+                    self.saved.commit(change, receipts)
                 self.version, self.written_at = change.version, time.monotonic()
         for write in writes:
             first = fresh.get(write.request_id or write)
@@ -79,8 +75,8 @@ class Model:
             if self.retired:
                 raise Retired
             version = next_revision(dataclasses.replace(self.version, held_out=rows))
-            if self.files:
-                self.files.checkpoint(version)
+            if self.saved:
+                self.saved.checkpoint(version)
             self.version = version
         self.checkpoint()
 
@@ -114,64 +110,44 @@ class Model:
     def shards(self) -> int:
         """How many shards it is spread over. 0 where its points are all held here."""
         schema = self.version.schema
-        return schema.settings.shards if schema.sharded and self.files and self.files.cluster else 0
+        sharded = schema.sharded and self.saved and self.saved.sharding
+        return schema.settings.shards if sharded else 0
 
     def _rewritten(self, parts: list[Part]) -> list[Segment]:
-        version = self.version
-        whole = parts[0].segment is version.parts[0].segment
-        if self.shards and (
-            whole
-            or any(p.segment.remote for p in parts)
-            or sum(p.segment.size for p in parts) > PIECE_BYTES
-        ):
-            assert self.files is not None and self.files.cluster is not None
-            with self._checkpointing, disk_errors():
+        schema, saved, segments = self.version.schema, self.saved, [p.segment for p in parts]
+        whole = segments[0] is self.version.parts[0].segment
+        large = any(s.remote for s in segments) or sum(s.size for s in segments) > _LOCAL_BYTES
+        if saved and saved.sharding and self.shards and (whole or large):
+            with self._checkpointing:
                 if self.retired:
                     raise Retired
-                for part in parts:
-                    write_segment(self.files.folder, part.segment)
-            return spread(
-                self.files.cluster,
-                self.files.folder,
-                parts,
-                version.schema,
-                self.shards if whole else 1,
-            )
+                for segment in segments:
+                    write_segment(saved.folder, segment)
+            return saved.sharding.spread(saved.folder, parts, schema, self.shards if whole else 1)
         merged = Segment.join([part.compacted() for part in parts])
-        merged.build_index(version.schema.settings)
+        merged.build_index(schema.settings)
         return [merged]
 
     def checkpoint(self) -> None:
         """Brings the manifest and index caches up to date, and removes what they no longer need."""
         with self._checkpointing:
-            if self.files is None or self.retired:
+            if self.saved is None or self.retired:
                 return
-            version, self.logged_bytes, self.checkpointed_at = self.version, 0, time.monotonic()
-            if not self.files.holds(version):
-                self.files.checkpoint(version)
-            self.files.cache_indexes(version)
+            version, self.checkpointed_at = self.version, time.monotonic()
+            if not self.saved.holds(version):
+                self.saved.checkpoint(version)
+            self.saved.cache_indexes(version)
             with self._writing:
                 if not (self.shards and self.merging):  # workers may be writing files
-                    self.files.sweep(self.version)
+                    self.saved.sweep(self.version)
 
-    @contextlib.contextmanager
-    def snapshot(self) -> Iterator[dict[str, BinaryIO]]:
+    def snapshot(self, stack: contextlib.ExitStack) -> dict[str, BinaryIO]:
         """The files of a consistent copy, by path. Held open, they outlast any later compaction."""
-        with contextlib.ExitStack() as stack:
-            with self._checkpointing:
-                if self.files is None or self.retired:
-                    raise Retired
-                self.checkpoint()
-                manifest, folder = self.files.manifest, self.files.folder
-                copies: dict[str, BinaryIO] = {
-                    f"{MODELS}/{folder.name}/{name}": stack.enter_context(
-                        (folder / name).open("rb")
-                    )
-                    for name in self.files.needed()
-                }
-            yield copies | {
-                f"{MODELS}/{Path(folder.name).stem}.json": io.BytesIO(manifest.to_bytes())
-            }
+        with self._checkpointing:
+            if self.saved is None or self.retired:
+                raise Retired
+            self.checkpoint()
+            return self.saved.store.snapshot(stack)
 
     @contextlib.contextmanager
     def retiring(self) -> Iterator[None]:
@@ -179,5 +155,5 @@ class Model:
         with self._checkpointing, self._writing:
             yield
             self.retired = True
-            if self.files:
-                self.files.log.close()
+            if self.saved:
+                self.saved.store.log.close()

@@ -1,200 +1,117 @@
-"""Keeps one fit of a model on disk: its segments, its log, its index caches and its manifest."""
+"""Saves a model's versions to its store, and loads them again."""
 
 import dataclasses
 import itertools
-import shutil
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
-from knnd._files.durable import sync
-from knnd.errors import Damaged
-from knnd.values import Array, Rows
-from knnd_server.distributed.cluster import Cluster
-from knnd_server.distributed.shards import SHARD_PREFIX, RemoteSegment
+from knnd.values import Rows
 from knnd_server.models.describe import summary
 from knnd_server.models.schema import Schema
 from knnd_server.models.segment import Segment
-from knnd_server.models.segment_files import (
-    INDEX_SUFFIX,
-    cache_index,
-    restore_index,
-    segment_from,
-    write_segment,
-)
-from knnd_server.models.version import Version
+from knnd_server.models.segment_files import cache_index, read_segment, write_segment
+from knnd_server.models.version import Part, Version
 from knnd_server.models.writes import Change
-from knnd_server.storage import batches
-from knnd_server.storage.files import disk_errors, read_file, stem_of, write_file
-from knnd_server.storage.log import Commit, Log
-from knnd_server.storage.manifest import Counters, Manifest, read_manifest, write_manifest
+from knnd_server.storage import Commit, Counters, FitStore, Folder, stem_of
 
 _BULK_BYTES = 1 << 20  # larger writes go straight to a segment file
 
 
-def fit_of(folder: str) -> str:
-    return folder.rpartition(".")[2]
+class Sharding(Protocol):
+    """Keeps segments' points on other machines. `distributed.shards` does it with Dask."""
+
+    def fit(self, folder: Folder, pieces: Iterator[Rows], options: dict[str, Any]) -> Version: ...
+
+    def open(self, folder: Folder, file: str, schema: Schema) -> tuple[Segment, Schema] | None:
+        """As `read_segment`. None unless the file is a shard."""
+
+    def spread(
+        self, folder: Folder, parts: Sequence[Part], schema: Schema, count: int
+    ) -> list[Segment]:
+        """The parts' live rows, as this many shards of even size."""
 
 
-def _without(version: Version, deleted: list[Array]) -> Version:
-    sequence = np.concatenate([part.segment.sequence for part in version.parts])
-    return version.removing(np.flatnonzero(np.isin(sequence, np.concatenate(deleted))))
-
-
-class ModelFiles:
-    """`Model` sees to it that checkpoints take turns, and that no commit runs during `sweep`."""
-
-    def __init__(self, path: Path, manifest: Manifest, cluster: Cluster | None) -> None:
-        self._path, self.manifest, self.cluster = path, manifest, cluster
-        self.folder = path.parent / manifest.folder
-        self.log = Log(self.folder / "log.sqlite")
+class Persistence:
+    def __init__(self, store: FitStore, sharding: Sharding | None) -> None:
+        self.store, self.folder, self.sharding = store, store.folder, sharding
         self._held_out: Rows | None = None
+        """The rows of the manifest's file of that name."""
 
-    @classmethod
-    def draft(
-        cls, path: Path, name: str, folder: str, request_id: str, cluster: Cluster | None
-    ) -> "ModelFiles":
-        """An empty folder for a new fit. It is not the model until `write_fit`, then `publish`."""
-        files = cls(
-            path, Manifest(name, folder, request_id, {}, {}, Counters(), [], None, None), cluster
+    def checkpoint(self, version: Version) -> None:
+        """Makes the manifest describe this version, so that the log can forget what led to it."""
+        folder, revision = self.folder, version.counters.revision
+        segments = [write_segment(folder, part.segment) for part in version.parts]
+        sequence, deleted = np.concatenate([part.deleted() for part in version.parts]), None
+        if len(sequence):
+            deleted = folder.write_arrays(f"deleted-{revision}", {"sequence": sequence})
+        rows = version.held_out
+        held_out = None if rows is None else self.store.manifest.held_out
+        if rows is not None and rows is not self._held_out:
+            held_out = folder.write_rows(f"held-out-{revision}", rows, np.arange(len(rows)))
+        manifest = dataclasses.replace(
+            self.store.manifest,
+            held_out=held_out,
+            schema=version.schema.to_record(),
+            summary=summary(version),
+            counters=version.counters,
+            segments=segments,
+            deleted=deleted,
         )
-        with disk_errors():
-            files.folder.mkdir(mode=0o700)
-            sync(path.parent)
-        return files
+        self.store.publish(manifest)
+        self._held_out = rows
 
-    def write_fit(self, version: Version) -> None:
-        with disk_errors():
-            self.manifest = self._write(version)
-        self.cache_indexes(version)
-        self.sweep(version)
-
-    def publish(self) -> None:
-        with disk_errors():
-            write_manifest(self._path, self.manifest)
-
-    def is_published(self) -> bool:
-        try:
-            return read_manifest(self._path).folder == self.folder.name
-        except (Damaged, FileNotFoundError):
-            return False
+    def holds(self, version: Version) -> bool:
+        """Whether the manifest describes this very version."""
+        manifest = self.store.manifest
+        same = list(map(stem_of, manifest.segments)) == [p.segment.name for p in version.parts]
+        return same and manifest.counters == version.counters
 
     def cache_indexes(self, version: Version) -> None:
         """Only for the manifest's version, since an index depends on its category codes."""
         for part in version.parts:
             cache_index(self.folder, part.segment, version.schema.settings)
 
-    def _write(self, version: Version) -> Manifest:
-        segments = [write_segment(self.folder, part.segment) for part in version.parts]
-        deleted, name = np.concatenate([part.deleted() for part in version.parts]), None
-        if len(deleted):
-            stem = f"deleted-{version.counters.revision}"
-            name = write_file(self.folder, stem, batches.arrays_to_batch({"sequence": deleted}))
-        held_out = self.manifest.held_out if version.held_out is not None else None
-        if version.held_out is not None and version.held_out is not self._held_out:
-            batch = batches.rows_to_batch(version.held_out, np.arange(len(version.held_out)))
-            held_out = write_file(self.folder, f"held-out-{version.counters.revision}", batch)
-        return dataclasses.replace(
-            self.manifest,
-            held_out=held_out,
-            schema=version.schema.to_record(),
-            summary=summary(version),
-            counters=version.counters,
-            segments=segments,
-            deleted=name,
-        )
-
-    def checkpoint(self, version: Version) -> None:
-        """Makes the manifest describe this version, so that the log can forget what led to it."""
-        with disk_errors():
-            manifest = self._write(version)
-            write_manifest(self._path, manifest)
-            self.manifest, self._held_out = manifest, version.held_out
-            self.log.trim(version.counters.revision)
-
-    def holds(self, version: Version) -> bool:
-        """Whether the manifest describes this very version."""
-        stems = [stem_of(name) for name in self.manifest.segments]
-        same = stems == [part.segment.name for part in version.parts]
-        return same and self.manifest.counters == version.counters
-
-    def needed(self) -> list[str]:
-        """The files that the manifest names."""
-        return [
-            *self.manifest.segments,
-            *filter(None, [self.manifest.deleted, self.manifest.held_out]),
-        ]
-
     def sweep(self, version: Version) -> None:
-        """Removes the files that neither the manifest, the log nor the current version needs."""
-        needed = {*self.needed(), *self.log.files(), *(part.segment.file for part in version.parts)}
-        caches = {stem_of(name) + INDEX_SUFFIX for name in needed}
-        for path in self.folder.iterdir():
-            if (
-                path.suffix in (".arrow", ".draft")
-                and path.name not in needed
-                and stem_of(path.name) not in caches
-            ):
-                path.unlink()
+        self.store.sweep(part.segment.file for part in version.parts)
 
-    def commit(self, change: Change, receipts: dict[str, int | None]) -> int:
-        """Makes a change durable, and returns how many bytes the log has grown by."""
-        added, file, rows = change.added, "", b""
-        with disk_errors():
-            if added is not None and added.size > _BULK_BYTES:
-                file = write_segment(self.folder, added)
-            elif added is not None:
-                rows = batches.batch_bytes(batches.rows_to_batch(added.rows, added.sequence))
-            deleted = change.deleted.astype("<i8").tobytes()
-            self.log.append(Commit(change.version.counters, file, rows, deleted), receipts)
-        return len(rows) + len(deleted)
+    def commit(self, change: Change, receipts: dict[str, int | None]) -> None:
+        """Makes a change durable."""
+        added, file, rows = change.added, "", None
+        if added is not None and added.size > _BULK_BYTES:
+            file = write_segment(self.folder, added)
+        elif added is not None:
+            rows = added.rows, added.sequence
+        self.store.log.append(Commit(change.version.counters, file, rows, change.deleted), receipts)
 
-    def _segment(
-        self, file: str, schema: Schema, known: dict[str, Segment]
-    ) -> tuple[Segment, Schema]:
-        if file in known:
-            return known[file], schema.grown(known[file].rows, with_points=False)
-        if self.cluster and file.startswith(SHARD_PREFIX):
-            shard = RemoteSegment(self.cluster, self.folder / file, schema)
-            return shard, shard.schema
-        segment, schema = segment_from(read_file(self.folder / file), schema, file)
-        restore_index(self.folder, segment, schema.settings)
-        return segment, schema
-
-    def load(self, commits: list[Commit], earlier: Version | None = None) -> Version:
-        """The manifest's version with these later commits applied, sharing what it can with an
-        earlier one.
-        """
-        manifest, schema, known = self.manifest, Schema.from_record(self.manifest.schema), {}
-        if earlier and earlier.fit == fit_of(manifest.folder):
+    def load(self, commits: Sequence[Commit], earlier: Version | None = None) -> Version:
+        """The manifest's version after these commits. It shares an earlier version's segments."""
+        manifest, folder, known = self.store.manifest, self.folder, {}
+        schema, segments = Schema.from_record(manifest.schema), []
+        if earlier and earlier.fit == self.store.fit:
             schema = dataclasses.replace(schema, vocabulary=earlier.schema.vocabulary)
             known = {part.segment.file: part.segment for part in earlier.parts}
-        segments = []
-        stored: list[str | bytes] = [
-            *manifest.segments,
-            *(c.file or c.rows for c in commits if c.file or c.rows),
-        ]
-        for entry in stored:
-            if isinstance(entry, str):
-                segment, schema = self._segment(entry, schema, known)
+        for entry in filter(None, [*manifest.segments, *(c.file or c.rows for c in commits)]):
+            if not isinstance(entry, str):
+                segment = Segment.of(*entry, schema := schema.grown(entry[0]))
+            elif entry in known:
+                segment, schema = known[entry], schema.grown(known[entry].rows, with_points=False)
             else:
-                segment, schema = segment_from(batches.read_batch(entry), schema)
+                shard = self.sharding and self.sharding.open(folder, entry, schema)
+                segment, schema = shard or read_segment(folder, entry, schema)
             segments.append(segment)
-        version = Version(fit_of(manifest.folder), schema, (), Counters(), np.empty(0, np.int64))
+        version = Version(self.store.fit, schema, (), Counters(), np.empty(0, np.int64))
         for filed, run in itertools.groupby(segments, lambda segment: bool(segment.file)):
             for segment in run if filed else [Segment.join(list(run))]:  # small commits become one
                 version = version.adding(segment, schema)
-        deleted = [np.frombuffer(commit.deleted, "<i8") for commit in commits]
+        deleted = [commit.deleted for commit in commits]
         if manifest.deleted:
-            deleted.append(
-                batches.batch_to_arrays(read_file(self.folder / manifest.deleted))[0]["sequence"]
-            )
-        counters = commits[-1].counters if commits else manifest.counters
+            deleted.append(folder.read_arrays(manifest.deleted)[0]["sequence"])
+        if deleted:
+            sequence = np.concatenate([part.segment.sequence for part in version.parts])
+            version = version.removing(np.flatnonzero(np.isin(sequence, np.concatenate(deleted))))
         if manifest.held_out:
-            self._held_out = batches.batch_to_rows(read_file(self.folder / manifest.held_out))[0]
-        version = _without(version, deleted) if deleted else version
+            self._held_out = folder.read_rows(manifest.held_out)[0]
+        counters = commits[-1].counters if commits else manifest.counters
         return dataclasses.replace(version, counters=counters, held_out=self._held_out)
-
-    def remove(self) -> None:
-        self.log.close()
-        shutil.rmtree(self.folder, ignore_errors=True)

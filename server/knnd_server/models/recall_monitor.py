@@ -4,11 +4,12 @@ import collections
 import logging
 import threading
 import time
-from collections.abc import Callable
 
 import numpy as np
 
 from knnd.values import Array
+from knnd_server.models.tags import Predicate
+from knnd_server.models.version import Version
 from knnd_server.search import PointSet, SearchResult, recalls, work_in_background
 
 _log = logging.getLogger(__name__)
@@ -30,28 +31,32 @@ class RecallMonitor:
         return (sum(latest) / len(latest) if latest else None), len(latest)
 
     def offer(
-        self, queries: PointSet, found: SearchResult, exactly: Callable[[PointSet], SearchResult]
+        self,
+        version: Version,
+        predicates: tuple[Predicate, ...],
+        queries: PointSet,
+        found: SearchResult,
     ) -> None:
-        if (
-            time.monotonic() >= self._next_at
-            and found.rows.size
-            and self._checking.acquire(blocking=False)
-        ):
-            chosen = np.random.default_rng().choice(
-                len(queries), min(len(queries), _PER_CHECK), replace=False
-            )
-            sample = queries[chosen], found.distances[chosen], exactly
+        due = time.monotonic() >= self._next_at and found.rows.size
+        if due and self._checking.acquire(blocking=False):
+            chosen = np.random.default_rng().permutation(len(queries))[:_PER_CHECK]
+            sample = version, predicates, queries[chosen], found.distances[chosen]
             threading.Thread(
                 target=self._check, args=sample, name="knnd-recall", daemon=True
             ).start()
 
     def _check(
-        self, queries: PointSet, distances: Array, exactly: Callable[[PointSet], SearchResult]
+        self,
+        version: Version,
+        predicates: tuple[Predicate, ...],
+        queries: PointSet,
+        distances: Array,
     ) -> None:
         work_in_background()
         start = time.monotonic()
         try:
-            self._recalls.extend(recalls(distances, exactly(queries).distances).tolist())
+            exact = version.search(queries, distances.shape[1], predicates)
+            self._recalls.extend(recalls(distances, exact.distances).tolist())
         except Exception:
             _log.exception("could not check recall")
         finally:

@@ -8,30 +8,25 @@ import numpy as np
 
 from knnd.errors import InvalidInput, show
 from knnd.settings import Settings, checked
-from knnd.values import Column, Rows, kind_of, missing
+from knnd.values import Column, Rows, kind_of
 from knnd_server.features import fitting
 from knnd_server.features.base import Encoding
-from knnd_server.features.checks import check_finite
 from knnd_server.limits import MAX_OUTPUTS
-from knnd_server.models.labels import Vocabulary
+from knnd_server.models.classes import NO_LABELS, Vocabulary
 from knnd_server.models.tags import grown_kinds, stored_tag
+from knnd_server.models.tasks import ANSWER_FIELDS, SEARCH, TASKS, Task, check_present
 
-CLASSIFICATION, REGRESSION, SEARCH = "classification", "regression", "search"
 COUNTED = "counted"
 
 
-def _check_present(column: Column, what: str) -> None:
-    if column.ndim != 1:
-        raise InvalidInput(f"there must be one {what} for each row, not the shape {column.shape}")
-    if (gaps := missing(column)).any():
-        raise InvalidInput(f"the {what} of row {gaps.argmax()} is missing")
-
-
-def first_repeat(ids: Column) -> Any:
+def check_distinct(ids: Column) -> None:
     if ids.dtype != object and (ids[1:] > ids[:-1]).all():
-        return None
+        return
     seen: set[Any] = set()
-    return next((each for each in ids.tolist() if each in seen or seen.add(each)), None)  # type: ignore[func-returns-value]
+    for each in ids.tolist():
+        if each in seen:
+            raise InvalidInput(f"id {show(each)} is given twice in one call")
+        seen.add(each)
 
 
 def settings_from_record(record: dict[str, Any]) -> Settings:
@@ -45,13 +40,13 @@ def settings_from_record(record: dict[str, Any]) -> Settings:
 class Schema:
     settings: Settings
     encoding: Encoding
-    task: str
+    task: Task
     outputs: tuple[int, ...]
     """The shape of one row's targets."""
     id_kind: str
     """COUNTED, or the user's `integer` or `text`. Empty until the user has given one."""
     tag_kinds: dict[str, str]
-    vocabulary: Vocabulary
+    vocabulary: Vocabulary = NO_LABELS
     tuning: dict[str, Any] | None = None
     """What tuning gained, on rows that it never saw."""
     sharded: bool = False
@@ -59,7 +54,8 @@ class Schema:
 
     @classmethod
     def fit(cls, rows: Rows, options: dict[str, Any]) -> "Schema":
-        if rows.labels is not None and rows.targets is not None:
+        tasks = [task for field, task in ANSWER_FIELDS.items() if getattr(rows, field) is not None]
+        if len(tasks) > 1:
             raise InvalidInput("give labels to classify or targets to regress, not both")
         encoding, settings = fitting.fit_encoding(rows.points, checked(options))
         outputs = () if rows.targets is None else rows.targets.shape[1:]
@@ -67,20 +63,12 @@ class Schema:
             raise InvalidInput(
                 f"targets need 1 to {MAX_OUTPUTS} outputs a row, not the shape {outputs}"
             )
-        task = SEARCH if rows.targets is None else REGRESSION
-        return cls(
-            settings,
-            encoding,
-            task if rows.labels is None else CLASSIFICATION,
-            outputs,
-            COUNTED if rows.ids is None else "",
-            {},
-            Vocabulary(np.empty(0, np.int64)),
-        )
+        id_kind = COUNTED if rows.ids is None else ""
+        return cls(settings, encoding, tasks[0] if tasks else SEARCH, outputs, id_kind, {})
 
     def check_ids(self, ids: Column) -> Column:
         """As int64 or strings, whichever this model uses."""
-        _check_present(ids, "id")
+        check_present(ids, "id")
         kind, wanted = kind_of(ids), "integer" if self.id_kind == COUNTED else self.id_kind
         if len(ids) == 0:
             return ids.astype(object if wanted == "text" else np.int64)
@@ -97,52 +85,37 @@ class Schema:
 
         Rows that are only tested need no ids.
         """
-        labels, targets, ids = rows.labels, rows.targets, rows.ids
-        for what, given, task in (
-            ("labels", labels, CLASSIFICATION),
-            ("targets", targets, REGRESSION),
-        ):
-            if (given is None) == (self.task == task):
+        for field in ANSWER_FIELDS:
+            if ((given := getattr(rows, field)) is None) == (field == self.task.field):
                 verb = "needs" if given is None else "takes no"
-                raise InvalidInput(f"this is a {self.task} model, so it {verb} {what}")
-        if labels is not None:
-            _check_present(labels, "label")
-            check_finite(labels, "the labels")
-            if kind_of(labels) == "time":
-                raise InvalidInput("labels must be strings, numbers or booleans, not dates")
-        if targets is not None:
-            if targets.shape[1:] != self.outputs or targets.dtype.kind == "M":
-                raise InvalidInput(
-                    f"targets must be numbers of the shape {(len(rows), *self.outputs)}, not "
-                    f"{targets.shape}"
-                )
-            check_finite(targets := targets.astype(np.float64), "the targets")
+                raise InvalidInput(f"this is a {self.task.name} model, so it {verb} {field}")
+        rows, ids = self.task.checked(rows, self.outputs), rows.ids
         if ids is not None:
-            if (repeat := first_repeat(ids := self.check_ids(ids))) is not None:
-                raise InvalidInput(f"id {show(repeat)} is given twice in one call")
+            check_distinct(ids := self.check_ids(ids))
         elif stored and self.id_kind != COUNTED:
             raise InvalidInput("this model was fitted with ids, so every upsert must give ids")
         tags = {name: stored_tag(name, column) for name, column in (rows.tags or {}).items()}
-        return Rows(self.encoding.select(rows.points, 0), labels, targets, ids, tags or None)
+        points = self.encoding.select(rows.points, 0)
+        return dataclasses.replace(rows, points=points, ids=ids, tags=tags or None)
 
     def grown(self, rows: Rows, with_points: bool = True) -> "Schema":
         """This schema, knowing the labels, tags, categories and words of some checked rows."""
-        return Schema(
-            self.settings,
-            self.encoding.grown(rows.points) if with_points else self.encoding,
-            self.task,
-            self.outputs,
-            self.id_kind or (kind_of(rows.ids) if rows.ids is not None and len(rows) else ""),
-            grown_kinds(self.tag_kinds, rows.tags) if rows.tags else self.tag_kinds,
-            self.vocabulary if rows.labels is None else self.vocabulary.grown(rows.labels),
-            self.tuning,
-            self.sharded,
+        return dataclasses.replace(
+            self,
+            encoding=self.encoding.grown(rows.points) if with_points else self.encoding,
+            id_kind=self.id_kind
+            or (kind_of(rows.ids) if rows.ids is not None and len(rows) else ""),
+            tag_kinds=grown_kinds(self.tag_kinds, rows.tags) if rows.tags else self.tag_kinds,
+            vocabulary=self.vocabulary
+            if rows.labels is None
+            else self.vocabulary.grown(rows.labels),
         )
 
     def to_record(self) -> dict[str, Any]:
         """All but the vocabulary, which the stored labels give again."""
         return {name: value for name, value in vars(self).items() if name != "vocabulary"} | {
             "settings": dataclasses.asdict(self.settings),
+            "task": self.task.name,
             "encoding": fitting.to_record(self.encoding),
         }
 
@@ -152,6 +125,6 @@ class Schema:
             "settings": settings_from_record(record),
             "encoding": fitting.from_record(record["encoding"]),
             "outputs": tuple(record["outputs"]),
-            "vocabulary": Vocabulary(np.empty(0, np.int64)),
+            "task": TASKS[record["task"]],
         }
         return cls(**record | restored)

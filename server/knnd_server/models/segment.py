@@ -14,7 +14,7 @@ from knnd.settings import Settings
 from knnd.values import Array, Column, Rows, size_in_bytes
 from knnd_server.models.schema import Schema
 from knnd_server.models.tags import Predicate, TagIndex
-from knnd_server.search import IndexState, PointSet, Searcher, SearchResult, search
+from knnd_server.search import ANY_DISTANCE, IndexState, PointSet, Searcher, SearchResult, search
 
 TAIL_ROWS = 256
 """A segment of fewer rows gets an index only for a large batch. Refining them all is as quick."""
@@ -55,6 +55,11 @@ class Segment:
 
     def __len__(self) -> int:
         return len(self.sequence)
+
+    @property
+    def answers(self) -> Array | None:
+        """Label numbers or targets."""
+        return self.rows.targets if self.label_numbers is None else self.label_numbers
 
     @cached_property
     def _unencoded(self) -> bool:
@@ -115,23 +120,27 @@ class Segment:
     def expected_recall(self) -> float | None:
         return self.searcher.expected_recall() if self.searcher else 1.0
 
-    def searching(
+    def submit(
+        self, queries: PointSet, k: int, allowed: Array | None, recall: float | None
+    ) -> Callable[[], SearchResult]:
+        """Starts a remote segment's search, and returns what waits for its result."""
+        raise NotImplementedError
+
+    def search(
         self,
         settings: Settings,
         queries: PointSet,
         k: int,
         allowed: Array | None,
         recall: float | None,
-    ) -> Callable[[Array], SearchResult]:
-        """Begins a search, and returns what finishes it, given how far each query need look.
-
-        Segments elsewhere work in between.
-        """
+        within: Array = ANY_DISTANCE,
+    ) -> SearchResult:
+        """Rows farther than a query's `within` may be left out."""
         if self.searcher is None and len(queries) >= _WORTH_AN_INDEX:
             self.build_index(settings, always=len(queries) * len(self) >= _WORTH_A_SMALL_INDEX)
-        if (searcher := self.searcher) is None:
-            return lambda within: search(self.points, None, queries, k, allowed, within=within)
-        return lambda within: searcher.search(queries, k, allowed, recall, within)
+        if self.searcher is None:
+            return search(self.points, None, queries, k, allowed, within=within)
+        return self.searcher.search(queries, k, allowed, recall, within)
 
     @cached_property
     def _by_id(self) -> tuple[Column, Array]:
@@ -148,15 +157,15 @@ class Segment:
         return np.where(known[places] == ids, order[places], -1)
 
     def passing(self, predicates: tuple[Predicate, ...]) -> Array:
-        """Which rows pass every test, deleted or not."""
+        """Which rows pass every predicate, deleted or not."""
         passes = self._filters.get(predicates)
         if passes is None:
             passes = np.ones(len(self), np.bool_)
-            for test in predicates:
-                column = (self.rows.tags or {}).get(test.tag)
-                if column is not None and test.tag not in self._tags:
-                    self._tags[test.tag] = TagIndex(column)
-                passes &= column is not None and self._tags[test.tag].passing(test)
+            for each in predicates:
+                column = (self.rows.tags or {}).get(each.tag)
+                if column is not None and each.tag not in self._tags:
+                    self._tags[each.tag] = TagIndex(column)
+                passes &= column is not None and self._tags[each.tag].passing(each)
             if len(self._filters) >= _FILTERS_KEPT:
                 self._filters.clear()
             self._filters[predicates] = passes

@@ -53,7 +53,7 @@ class Predicate:
     """A checked condition. Python's own values compare integers and floats exactly."""
 
     tag: str
-    test: str
+    operator: str
     values: tuple[Any, ...]
 
 
@@ -109,9 +109,9 @@ class TagIndex:
             places, value, key=key
         )
 
-    def passing(self, test: Predicate) -> Array:
+    def passing(self, predicate: Predicate) -> Array:
         passes = np.zeros(len(self._values) + 1, np.bool_)  # the last stands for a missing value
-        for value in test.values:
+        for value in predicate.values:
             low, high = self._span(value)
             spans = {
                 "in": (low, high),
@@ -120,5 +120,5 @@ class TagIndex:
                 ">": (high, -1),
                 ">=": (low, -1),
             }
-            passes[slice(*spans[test.test])] = True
+            passes[slice(*spans[predicate.operator])] = True
         return passes[self._ranks]

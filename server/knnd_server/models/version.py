@@ -1,7 +1,8 @@
 """One immutable state of a model. Readers hold a version and take no lock."""
 
 import dataclasses
-from collections.abc import Callable
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,13 +10,13 @@ import numpy as np
 
 from knnd.settings import Settings
 from knnd.values import Array, Column, Rows
-from knnd_server.models.labels import Classes
-from knnd_server.models.schema import CLASSIFICATION, REGRESSION, Schema
+from knnd_server.models.classes import Classes
+from knnd_server.models.schema import Schema
 from knnd_server.models.segment import Segment
 from knnd_server.models.tags import Predicate
 from knnd_server.predict.votes import Neighborhoods
 from knnd_server.search import ANY_DISTANCE, PointSet, SearchResult
-from knnd_server.storage.manifest import Counters
+from knnd_server.storage import Counters
 
 _MEANING = ("k", "weights", "metric", "p", "class_weights", "device")  # settings, less the index's
 
@@ -32,13 +33,18 @@ class Part:
         return len(self.segment) if self.alive is None else int(np.count_nonzero(self.alive))
 
     def allowed(self, predicates: tuple[Predicate, ...]) -> Array | None:
+        """The live rows that pass. None stands for all."""
         if not predicates:
             return self.alive
         passes = self.segment.passing(predicates)
         return passes if self.alive is None else passes & self.alive
 
+    def mask(self, predicates: tuple[Predicate, ...] = ()) -> Array:
+        allowed = self.allowed(predicates)
+        return np.ones(len(self.segment), np.bool_) if allowed is None else allowed
+
     def without(self, rows: Array) -> "Part":
-        alive = np.ones(len(self.segment), np.bool_) if self.alive is None else self.alive.copy()
+        alive = self.mask().copy()
         alive[rows] = False
         return Part(self.segment, alive)
 
@@ -67,9 +73,12 @@ class Version:
     """The rows given to `calibrate`."""
 
     @classmethod
-    def of(cls, fit: str, schema: Schema, segment: Segment, counters: Counters) -> "Version":
-        empty = cls(fit, schema, (), dataclasses.replace(counters, count=0), np.empty(0, np.int64))
-        return empty.adding(segment, schema)
+    def of(cls, schema: Schema, segments: Sequence[Segment], counters: Counters) -> "Version":
+        """Of a fit that has no id yet."""
+        version = cls("", schema, (), dataclasses.replace(counters, count=0), np.empty(0, np.int64))
+        for segment in segments:
+            version = version.adding(segment, schema)
+        return version
 
     @property
     def revision(self) -> str:
@@ -95,20 +104,27 @@ class Version:
         recall: float | None = 1.0,
     ) -> SearchResult:
         """With a recall of None, at the model's own setting."""
-        settings = self.schema.settings
-        begun = [
-            part.segment.searching(settings, queries, k, part.allowed(predicates), recall)
-            for part in self.parts
-        ]
-        found = [begun[0](ANY_DISTANCE)]
-        # Later parts are smaller, and need look no farther than the first one's k-th neighbour.
-        full = len(begun) > 1 and found[0].rows.shape[1] == k
-        within = found[0].distances[:, -1].copy() if full else ANY_DISTANCE
-        return SearchResult.merge(found + [finish(within) for finish in begun[1:]], self.starts, k)
+        settings, searches, within = self.schema.settings, [], ANY_DISTANCE
+        found: list[SearchResult] = []
+        for part in self.parts:  # remote segments all work at once
+            segment, allowed = part.segment, part.allowed(predicates)
+            pending = segment.submit(queries, k, allowed, recall) if segment.remote else None
+            searches.append((segment, allowed, pending))
+        for segment, allowed, pending in searches:
+            if len(found) == 1 and found[0].rows.shape[1] == k:
+                # Later parts are smaller, and need look no farther than the first's k-th neighbour.
+                within = found[0].distances[:, -1].copy()
+            found.append(
+                pending()
+                if pending
+                else segment.search(settings, queries, k, allowed, recall, within)
+            )
+        return SearchResult.merge(found, self.starts, k) if len(found) > 1 else found[0]
 
-    def gather(self, rows: Array, field: Callable[[Segment], Array | None]) -> Array:
-        """A per-row field of the segments, for row numbers of any shape."""
-        fields = [values for part in self.parts if (values := field(part.segment)) is not None]
+    def gather(self, rows: Array, field: str) -> Array:
+        """A per-row attribute of the segments, for row numbers of any shape."""
+        read = operator.attrgetter(field)
+        fields: list[Array] = [read(part.segment) for part in self.parts]
         if len(fields) == 1:
             return fields[0].take(rows, axis=0)
         filled = [values for values in fields if len(values)] or fields
@@ -119,25 +135,19 @@ class Version:
                 out[own] = values[rows[own] - self.starts[at]]
         return out
 
-    def answers(self, rows: Array) -> Array | None:
+    def answers(self, rows: Array) -> Array:
         """The rows' positions in `classes`, or their targets."""
-        if self.schema.task == CLASSIFICATION:
-            return self.classes.ranks.take(self.gather(rows, lambda s: s.label_numbers))
-        return (
-            self.gather(rows, lambda s: s.rows.targets) if self.schema.task == REGRESSION else None
-        )
+        return self.schema.task.for_voting(self.gather(rows, "answers"), self.classes)
 
     @cached_property
     def _class_weights(self) -> Array | None:
-        if self.schema.task != CLASSIFICATION or self.schema.settings.class_weights == "none":
-            return None
         sizes = self.classes.sizes
+        if len(sizes) == 0 or self.schema.settings.class_weights == "none":
+            return None
         return np.asarray(sizes.sum() / (len(sizes) * sizes))
 
     def neighborhoods(self, found: SearchResult) -> Neighborhoods:
-        answers = self.answers(found.rows)
-        assert answers is not None
-        classes = len(self.classes.values) if self.schema.task == CLASSIFICATION else 0
+        answers, classes = self.answers(found.rows), len(self.classes.values)
         return Neighborhoods(found.distances, answers, classes, self._class_weights)
 
     def find(self, ids: Column) -> Array:
@@ -152,10 +162,7 @@ class Version:
         return found
 
     def live_rows(self, predicates: tuple[Predicate, ...] = ()) -> Array:
-        masks = ((part.allowed(predicates), len(part.segment)) for part in self.parts)
-        return np.flatnonzero(
-            np.concatenate([np.ones(n, bool) if m is None else m for m, n in masks])
-        )
+        return np.flatnonzero(np.concatenate([part.mask(predicates) for part in self.parts]))
 
     def _segment_of(self, rows: Array) -> Segment:
         """Of ascending rows."""
@@ -173,7 +180,7 @@ class Version:
         return self._segment_of(rows).points
 
     def _exact(self, schema: Schema) -> Schema:
-        """Versions made for a study search exactly, so they need no approximate index."""
+        """Versions made for tuning and evaluation search exactly, with no approximate index."""
         settings = schema.settings
         plain = Settings(**{name: getattr(settings, name) for name in _MEANING})
         return dataclasses.replace(schema, settings=plain, sharded=False)
@@ -181,7 +188,7 @@ class Version:
     def subset(self, rows: Array, schema: Schema | None = None) -> "Version":
         """A new version of some ascending rows, with the same encoding."""
         return Version.of(
-            self.fit, schema or self._exact(self.schema), self._segment_of(rows), self.counters
+            schema or self._exact(self.schema), [self._segment_of(rows)], self.counters
         )
 
     def encoded(self, schema: Schema, exact: bool = True) -> "Version":
@@ -190,7 +197,7 @@ class Version:
         same = schema.encoding is self.schema.encoding
         points = segment.points if same else schema.encoding.encode(segment.rows.points, 0)
         again = Segment(segment.rows, segment.sequence, points, segment.label_numbers)
-        return Version.of(self.fit, self._exact(schema) if exact else schema, again, self.counters)
+        return Version.of(self._exact(schema) if exact else schema, [again], self.counters)
 
     def adding(self, segment: Segment, schema: Schema) -> "Version":
         counts = self.label_counts
@@ -207,9 +214,7 @@ class Version:
             return self
         counts = self.label_counts
         if len(counts):
-            counts = counts - np.bincount(
-                self.gather(rows, lambda s: s.label_numbers), None, len(counts)
-            )
+            counts = counts - np.bincount(self.gather(rows, "label_numbers"), None, len(counts))
         parts = []
         for part, start, end in zip(self.parts, self.starts, self.starts[1:], strict=False):
             own = rows[(rows >= start) & (rows < end)]

@@ -13,7 +13,7 @@ from knnd_server.limits import MAX_POINTS
 from knnd_server.models.schema import COUNTED, Schema
 from knnd_server.models.segment import TAIL_ROWS, Segment
 from knnd_server.models.version import Part, Version
-from knnd_server.storage.manifest import Counters
+from knnd_server.storage import Counters
 
 
 @dataclass(eq=False)
@@ -36,19 +36,8 @@ class Change:
     """Sequence numbers."""
 
 
-def admit(
-    rows: Rows, schema: Schema, counters: Counters, first_row: int = 0
-) -> tuple[Segment, Schema, Counters]:
+def new_segment(rows: Rows, schema: Schema, counters: Counters) -> tuple[Segment, Schema, Counters]:
     """Checked rows as a segment, with what they add to the schema and use up of the counters."""
-    try:
-        return _admit(rows, schema, counters)
-    except InvalidInput as refusal:
-        if first_row:
-            raise InvalidInput(f"counting from row {first_row}, {refusal}") from None
-        raise
-
-
-def _admit(rows: Rows, schema: Schema, counters: Counters) -> tuple[Segment, Schema, Counters]:
     rows, count, next_id = schema.check(rows), len(rows), counters.next_id
     if counters.count + count > MAX_POINTS:
         raise InvalidInput(f"a model can hold {MAX_POINTS:,} points")
@@ -62,11 +51,6 @@ def _admit(rows: Rows, schema: Schema, counters: Counters) -> tuple[Segment, Sch
     schema, last = schema.grown(rows), counters.next_sequence + count
     segment = Segment.of(rows, np.arange(counters.next_sequence, last), schema)
     return segment, schema, Counters(counters.revision, next_id, last, counters.count)
-
-
-def first_version(fit: str, schema: Schema, rows: Rows) -> Version:
-    segment, schema, counters = admit(rows, schema, Counters())
-    return Version.of(fit, schema, segment, counters)
 
 
 def _last_of_each_id(segment: Segment) -> Segment:
@@ -107,7 +91,7 @@ def apply(version: Version, writes: list[Write], merging: Container[Segment]) ->
         rows = current.find(ids)
         rows = np.unique(rows[rows >= 0])
         if len(rows):
-            deleted.append(current.gather(rows, lambda segment: segment.sequence))
+            deleted.append(current.gather(rows, "sequence"))
         return current.removing(rows)
 
     alike = collections.defaultdict[Hashable, list[Write]](list)
@@ -120,7 +104,7 @@ def apply(version: Version, writes: list[Write], merging: Container[Segment]) ->
         group, next_id = groups.pop(), counters.next_id
         parts = [write.rows for write in group if write.rows is not None]
         try:
-            segment, schema, counters = admit(Rows.join(parts), schema, counters)
+            segment, schema, counters = new_segment(Rows.join(parts), schema, counters)
         except InvalidInput as refusal:
             if len(group) == 1:
                 group[0].refusal = refusal

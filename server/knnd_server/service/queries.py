@@ -21,13 +21,10 @@ _LARGE_AT_ONCE = 2
 class Queries:
     def __init__(self, catalog: Catalog) -> None:
         self.on_batch: Callable[[int], object] = lambda rows: None
-        self._catalog, self._calibrations = catalog, ConformalCache()
+        self._catalog, self._conformal = catalog, ConformalCache()
         # Half the cores search. Calls take the others, and batches grow while they wait.
         self._small = Batcher(self._answer_together, lanes=max(POOL.size // 2, 1))
         self._large = threading.Semaphore(_LARGE_AT_ONCE)
-
-    def _question(self, request: QueryRequest) -> QueryPlan:
-        return QueryPlan(self._catalog.get(request.model), request, self._calibrations)
 
     def answer(self, request: QueryRequest) -> QueryResponse:
         if like := merging.likeness(request):  # these never queue behind large ones
@@ -38,26 +35,27 @@ class Queries:
     def stream(
         self, first: QueryRequest, requests: Iterable[QueryRequest]
     ) -> Iterator[QueryResponse]:
-        question = self._question(first)
+        plan = QueryPlan(self._catalog.get(first.model), first, self._conformal)
         for request in requests:
-            pieces = question.answers(request.points, self.on_batch)
-            while True:
+            for piece in plan.pieces(request.points):
+                self.on_batch(count_rows(piece))
                 with self._large:  # not held while the caller is sending or reading
-                    piece = next(pieces, None)
-                if piece is None:
-                    break
-                yield piece
+                    answer = plan.answer(piece)
+                yield answer
 
     def _answer(self, request: QueryRequest) -> QueryResponse:
-        question = self._question(request)
-        size = 0 if request.points is None else question.row_bytes * count_rows(request.points)
+        plan = QueryPlan(self._catalog.get(request.model), request, self._conformal)
+        size = 0 if request.points is None else plan.row_bytes * count_rows(request.points)
         if size > MAX_REPLY_BYTES:
             raise InvalidInput(
                 f"the reply would take about {in_units(size)}, and one message is limited to "
                 f"{in_units(MAX_REPLY_BYTES)}; use StreamQuery, or fewer rows"
             )
-        answer: QueryResponse = merge(list(question.answers(request.points, self.on_batch)))
-        return answer
+        answers = []
+        for piece in plan.pieces(request.points):
+            self.on_batch(count_rows(piece))
+            answers.append(plan.answer(piece))
+        return answers[0] if len(answers) == 1 else merge(answers)
 
     def _answer_together(
         self, _: Hashable, requests: list[QueryRequest]

@@ -1,7 +1,6 @@
 """One query, from a request to its answer: validate, encode, search, then vote or average."""
 
 import math
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,37 +12,29 @@ from knnd.values import Array, Features, count_rows, take
 from knnd_server.insight.conformal_cache import ConformalCache
 from knnd_server.insight.density import Density
 from knnd_server.models.model import Model
-from knnd_server.models.schema import CLASSIFICATION, REGRESSION, SEARCH
 from knnd_server.models.tags import checked_predicates
+from knnd_server.models.tasks import CLASSIFICATION, Task
 from knnd_server.predict import conformal
 from knnd_server.search import PointSet, SearchResult
 
 _PIECE_BYTES = 32 << 20  # of working memory, whatever the size of the batch
 _PIECE_ROWS = 1 << 15
-_ANY_TASK = (CLASSIFICATION, REGRESSION, SEARCH)
-# For each output: the tasks that give it, and how many neighbours it needs besides k.
-_NEEDS: dict[int, tuple[tuple[str, ...], int]] = {
-    Output.PREDICTION: ((CLASSIFICATION, REGRESSION), 0),
-    Output.PROBABILITIES: ((CLASSIFICATION,), 0),
-    Output.NEIGHBORS: (_ANY_TASK, 0),
-    Output.SET: ((CLASSIFICATION,), conformal.BREADTH),
-    Output.INTERVAL: ((REGRESSION,), conformal.BREADTH),
-    Output.NOVELTY: (_ANY_TASK, conformal.NOVELTY_NEIGHBORS),
-    Output.DENSITY: (_ANY_TASK, 0),
-    Output.WITHIN: (_ANY_TASK, 0),
+# The outputs that rest on conformal calibration, and the neighbours that each needs besides k.
+_LEAST_NEIGHBORS: dict[int, int] = {
+    Output.SET: conformal.BREADTH,
+    Output.INTERVAL: conformal.BREADTH,
+    Output.NOVELTY: conformal.NOVELTY_NEIGHBORS,
 }
 _VOTED = {Output.PREDICTION, Output.PROBABILITIES, Output.SET, Output.INTERVAL}
 _BY_CLASS = {Output.PROBABILITIES, Output.SET}
-_CALIBRATED = {Output.SET, Output.INTERVAL, Output.NOVELTY}
 
 
-def _checked_outputs(request: QueryRequest, task: str) -> set[int]:
-    outputs = set(request.outputs or [Output.NEIGHBORS if task == SEARCH else Output.PREDICTION])
-    for output in outputs:
-        if output not in _NEEDS:
+def _checked_outputs(request: QueryRequest, task: Task) -> set[int]:
+    outputs = set(request.outputs or task.outputs[:1])
+    for output in outputs.difference(task.outputs):
+        if output not in Output:
             raise InvalidInput(f"there is no output number {output}")
-        if task not in _NEEDS[output][0]:
-            raise InvalidInput(f"a {task} model gives no {Output(output).name.lower()}")
+        raise InvalidInput(f"a {task.name} model gives no {Output(output).name.lower()}")
     if Output.WITHIN in outputs and not (
         len(outputs) == 1 and request.radius is not None and request.radius >= 0
     ):
@@ -68,8 +59,8 @@ class QueryPlan:
             checked_predicates(request.where, schema.tag_kinds) if request.where else ()
         )
         outputs = self._outputs = _checked_outputs(request, schema.task)
-        self._width = max(k, *[_NEEDS[output][1] for output in outputs])
-        if outputs & _CALIBRATED:
+        self._width = max(k, *[_LEAST_NEIGHBORS.get(output, 0) for output in outputs])
+        if not outputs.isdisjoint(_LEAST_NEIGHBORS):
             self._conformal = calibrations.get(
                 model, version, k, self._weighting, predicates, request.recall
             )
@@ -87,42 +78,36 @@ class QueryPlan:
         version, predicates, recall = self._version, self._predicates, self._request.recall
         found = version.search(queries, k, predicates, recall)
         if (recall or version.schema.settings.recall) < 1:
-            self._monitor.offer(queries, found, lambda some: version.search(some, k, predicates))
+            self._monitor.offer(version, predicates, queries, found)
         return found
 
-    def answers(
-        self, features: Features | None, on_batch: Callable[[int], object]
-    ) -> Iterator[QueryResponse]:
-        """Answers for the next rows, a bounded piece at a time."""
+    def pieces(self, features: Features | None) -> list[Features]:
+        """The rows, cut so that each piece takes a bounded amount of working memory."""
         if features is None:
             raise InvalidInput("a query needs points")
-        version, count = self._version, count_rows(features)
-        encoding, scratch = version.schema.encoding, version.parts[0].segment.points.scratch
+        count, scratch = count_rows(features), self._version.parts[0].segment.points.scratch
         step = max(min(_PIECE_BYTES // (self.row_bytes + scratch), _PIECE_ROWS), 1)
-        for first in range(0, max(count, 1), step):
-            piece = features if count <= step else take(features, slice(first, first + step))
-            queries = encoding.encode(
-                encoding.select(piece, self._answered), self._answered
-            ).as_queries()
-            self._answered += len(queries)
-            on_batch(len(queries))
-            fields = (
-                self._within(queries) if Output.WITHIN in self._outputs else self._fields(queries)
-            )
-            if version.schema.task == CLASSIFICATION:
-                fields["classes_key"] = key = version.classes.key
-                if key != self._classes_key:
-                    fields["classes"], self._classes_key = version.classes.values, key
-            yield QueryResponse(revision=version.revision, **fields)
+        if count <= step:
+            return [features]
+        return [take(features, slice(first, first + step)) for first in range(0, count, step)]
+
+    def answer(self, piece: Features) -> QueryResponse:
+        """Pieces must come in order."""
+        version, first, encoding = self._version, self._answered, self._version.schema.encoding
+        queries = encoding.encode(encoding.select(piece, first), first).as_queries()
+        self._answered += len(queries)
+        fields = self._within(queries) if Output.WITHIN in self._outputs else self._fields(queries)
+        if version.schema.task is CLASSIFICATION:
+            fields["classes_key"] = key = version.classes.key
+            if key != self._classes_key:
+                fields["classes"], self._classes_key = version.classes.values, key
+        return QueryResponse(revision=version.revision, **fields)
 
     def _neighbors(self, found: SearchResult) -> Neighbors:
-        version = self._version
-        ids = version.gather(found.rows, lambda segment: segment.rows.ids)
-        answers = version.answers(found.rows)
-        if answers is not None and version.schema.task == CLASSIFICATION:
-            labels: Any = version.classes.labels(answers)  # spelled out before a user sees them
-            return Neighbors(ids, found.distances, labels=labels)
-        return Neighbors(ids, found.distances, targets=answers)
+        version, task, answers = self._version, self._version.schema.task, {}
+        if task.field:
+            answers[task.field] = task.for_users(version.answers(found.rows), version.classes)
+        return Neighbors(version.gather(found.rows, "rows.ids"), found.distances, **answers)
 
     def _fields(self, queries: PointSet) -> dict[str, Any]:
         version, outputs, fields = self._version, self._outputs, dict[str, Any]()
@@ -143,7 +128,7 @@ class QueryPlan:
         near, coverage = version.neighborhoods(found), self._request.coverage or 0.9
         if Output.PREDICTION in outputs:
             predicted = near.nearest(self._k).predict(self._weighting)
-            fields["predictions"] = version.classes.labels(predicted) if near.classes else predicted
+            fields["predictions"] = version.schema.task.for_users(predicted, version.classes)
         if Output.PROBABILITIES in outputs:
             fields["probabilities"] = near.nearest(self._k).shares(self._weighting)
         if Output.SET in outputs:
@@ -153,9 +138,7 @@ class QueryPlan:
         return fields
 
     def _within(self, queries: PointSet) -> dict[str, Any]:
-        """Asks for ever more neighbours, until the last is outside the radius or one past the
-        limit.
-        """
+        """Asks for ever more neighbours, until the last is past the radius or the limit."""
         radius, pending, k = self._request.radius, np.arange(len(queries)), 2
         rounds: list[tuple[Array, ...]] = []
         while len(pending) or not rounds:

@@ -4,25 +4,23 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from knnd import messages as m
 from knnd.errors import InvalidInput, NotFound, ReadOnly, show_all
-from knnd.settings import INDEX_OPTIONS, Settings, checked
+from knnd.settings import checked
 from knnd.values import Rows
-from knnd_server.distributed.sharded_fit import fit_sharded
-from knnd_server.insight import editing, evaluation, tuning, validation
+from knnd_server.insight import editing, evaluation, validation
 from knnd_server.limits import MAX_HELD_OUT, MemoryBudget
 from knnd_server.models.catalog import Catalog, check_name
 from knnd_server.models.model import Retired
-from knnd_server.models.schema import Schema
 from knnd_server.models.tags import checked_predicates
 from knnd_server.models.version import Version
-from knnd_server.models.writes import Write, first_version
-from knnd_server.search import check_index, working_alone
+from knnd_server.models.writes import Write
+from knnd_server.search import working_alone
+from knnd_server.service import fitting
 from knnd_server.service.queries import Queries
 from knnd_server.service.uploads import first_of, gathered_ids, gathered_rows, pieces_of
 
@@ -36,6 +34,7 @@ class Service:
         self.catalog = catalog
         self.queries = Queries(catalog)
         self._budget = MemoryBudget(max_memory, self._held)
+        self.query, self.stream_query = self.queries.answer, self.queries.stream
         self._methods = {
             rpc.name: getattr(self, re.sub(r"(?<=.)([A-Z])", r"_\1", rpc.name).lower())
             for rpc in m.RPCS
@@ -59,52 +58,36 @@ class Service:
     # Models
 
     def create_model(self, first: m.CreateModelRequest, stream: Iterable[Any]) -> m.ModelResponse:
-        check_name(first.model)
-        options, cluster = checked(first.settings), self.catalog.cluster
-        if options.get("shards", 1) > 1 and cluster is None:
+        check_name(name := first.model)
+        options, sharding = checked(first.settings), self.catalog.sharding
+        if options.get("shards", 1) > 1 and sharding is None:
             raise InvalidInput("shards need a server that was started with --dask")
-        with contextlib.ExitStack() as reserved:
-
-            def fit(folder: Path | None) -> Version:
-                if "shards" in options and cluster and folder:
-                    return fit_sharded(
-                        cluster, folder, pieces_of(first, stream, self._budget), options
-                    )
-                rows = reserved.enter_context(gathered_rows(first, stream, self._budget))
-                version = first_version("", Schema.fit(rows, options), rows)
-                check_index(version.schema.settings, version.parts[0].segment.points)
-                return tuning.tune(version, options) if options.get("tune") else version
-
-            model = self.catalog.publish(first.model, first.request_id, first.replace, fit)
-        return m.ModelResponse(model.describe())
+        if earlier := self.catalog.earlier_fit(name, first.request_id, first.replace):
+            return m.ModelResponse(earlier.describe())
+        with self.catalog.draft(name, first.request_id) as draft, contextlib.ExitStack() as stack:
+            if "shards" in options and sharding and draft:
+                version = sharding.fit(
+                    draft.folder, pieces_of(first, stream, self._budget), options
+                )
+            else:
+                rows = stack.enter_context(gathered_rows(first, stream, self._budget))
+                version = fitting.fitted(rows, options)
+            return m.ModelResponse(
+                self.catalog.publish(name, version, draft, first.replace).describe()
+            )
 
     def copy_model(self, request: m.CopyModelRequest) -> m.CopyModelResponse:
-        check_name(request.model)
-        options, report = checked(request.settings), None
-        for option in options.keys() - {"k", "weights", "class_weights", *INDEX_OPTIONS}:
-            raise InvalidInput(
-                f"a copy keeps its source's encoding and is held whole, so it cannot set {option}"
-            )
+        check_name(name := request.model)
+        options = fitting.copy_options(request.settings)
         source = self.catalog.get(request.source).version
-
-        def fit(folder: Path | None) -> Version:
-            nonlocal report
-            rows, chosen, old = source.live_rows(), dict[str, Any](), source.schema.settings
-            if request.condense:
-                rows, chosen, report = editing.condense(source)
-            # What suited the old index does not carry over to another.
-            dropped = {"p", "shards", *(INDEX_OPTIONS if "index" in options else ())}
-            kept = {name: value for name, value in vars(old).items() if name not in dropped}
-            settings = dataclasses.replace(Settings.of(kept | chosen | options), p=old.p)
-            version = source.subset(
-                rows,
-                dataclasses.replace(source.schema, settings=settings, tuning=None, sharded=False),
-            )
-            check_index(settings, version.parts[0].segment.points)
-            return version
-
-        with self._budget.reserve(source.size):
-            model = self.catalog.publish(request.model, request.request_id, request.replace, fit)
+        if earlier := self.catalog.earlier_fit(name, request.request_id, request.replace):
+            return m.CopyModelResponse(earlier.describe())
+        with (
+            self._budget.reserve(source.size),
+            self.catalog.draft(name, request.request_id) as draft,
+        ):
+            version, report = fitting.copied(source, options, request.condense)
+            model = self.catalog.publish(name, version, draft, request.replace)
         return m.CopyModelResponse(model.describe(), report)
 
     def get_model(self, request: m.ModelRequest) -> m.ModelResponse:
@@ -117,16 +100,6 @@ class Service:
         self.catalog.drop(request.model)
         return m.Empty()
 
-    # Queries
-
-    def query(self, request: m.QueryRequest) -> m.QueryResponse:
-        return self.queries.answer(request)
-
-    def stream_query(
-        self, first: m.QueryRequest, stream: Iterable[Any]
-    ) -> Iterator[m.QueryResponse]:
-        return self.queries.stream(first, stream)
-
     # Insight
 
     @contextlib.contextmanager
@@ -137,7 +110,7 @@ class Service:
             yield None
             return
         with gathered_rows(first, stream, self._budget) as rows:
-            yield version.schema.check(Rows(rows.points, rows.labels, rows.targets), stored=False)
+            yield version.schema.check(dataclasses.replace(rows, ids=None, tags=None), stored=False)
 
     def evaluate(self, first: m.EvaluateRequest, stream: Iterable[Any]) -> m.Evaluation:
         version = self.catalog.get(first.model).version
@@ -158,9 +131,7 @@ class Service:
                     raise InvalidInput(
                         f"calibration takes 1 to {MAX_HELD_OUT:,} rows, not {len(rows):,}"
                     )
-                model.version.schema.encoding.encode(
-                    rows.points, 0
-                )  # refuses what it cannot encode
+                model.version.schema.encoding.encode(rows.points, 0)  # or it refuses them
             model.hold_out(rows)
         return m.Empty()
 
@@ -227,8 +198,8 @@ class Service:
 
     def _copy_of(self, name: str) -> Iterator[m.BackupResponse]:
         while True:
-            with contextlib.suppress(Retired), self.catalog.get(name).snapshot() as files:
-                for path, file in files.items():
+            with contextlib.suppress(Retired), contextlib.ExitStack() as stack:
+                for path, file in self.catalog.get(name).snapshot(stack).items():
                     while data := file.read(_READ_BYTES):
                         yield m.BackupResponse(path, data)
                 return

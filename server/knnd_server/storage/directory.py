@@ -2,14 +2,15 @@
 
 import fcntl
 import os
-import secrets
 import shutil
 import zlib
 from pathlib import Path
 
 from knnd._files.durable import sync
 from knnd.errors import Damaged, InvalidInput
-from knnd_server.storage.manifest import read_manifest
+from knnd_server.storage.fit_store import FitStore, new_fit_id
+from knnd_server.storage.folder import disk_errors
+from knnd_server.storage.manifest import Counters, Manifest, read_manifest
 
 MODELS = "models"
 
@@ -19,19 +20,14 @@ def _stem(name: str) -> str:
     return f"{name}-{zlib.crc32(name.encode()):08x}"
 
 
-def new_folder(name: str) -> str:
-    """A name for the folder of a new fit. Its last part identifies that fit."""
-    return f"{_stem(name)}.{secrets.token_hex(6)}"
-
-
-class Directory:
+class DataDirectory:
     def __init__(self, root: Path, lock: int | None) -> None:
         self.root = root
         self.models = root / MODELS
         self._lock = lock
 
     @classmethod
-    def claim(cls, root: Path) -> "Directory | None":
+    def claim(cls, root: Path) -> "DataDirectory | None":
         """Takes a directory, making it if need be. None while another process holds it."""
         try:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -49,22 +45,49 @@ class Directory:
         directory._sweep()
         return directory
 
+    @classmethod
+    def follow(cls, root: Path) -> "DataDirectory":
+        """A directory that another process writes."""
+        if not root.is_dir():
+            raise InvalidInput(f"there is no directory {root} to follow")
+        return cls(root, None)
+
     def release(self) -> None:
         if self._lock is not None:
             fcntl.flock(self._lock, fcntl.LOCK_UN)  # a forked child may still hold the descriptor
             os.close(self._lock)
             self._lock = None
 
-    def manifest_path(self, name: str) -> Path:
+    def _manifest(self, name: str) -> Path:
         return self.models / f"{_stem(name)}.json"
 
     def names(self) -> list[str]:
         found = (path.stem.rpartition("-")[0] for path in self.models.glob("*.json"))
-        return [name for name in found if self.manifest_path(name).exists()]
+        return [name for name in found if self.exists(name)]
+
+    def exists(self, name: str) -> bool:
+        return self._manifest(name).exists()
+
+    def stamp(self, name: str) -> tuple[int, int]:
+        """Changes whenever a model's manifest is replaced."""
+        status = self._manifest(name).stat()
+        return status.st_ino, status.st_mtime_ns
+
+    def open(self, name: str) -> FitStore:
+        return FitStore(self._manifest(name), read_manifest(self._manifest(name)))
+
+    def create(self, name: str, request_id: str) -> FitStore:
+        """An empty store for a new fit. It becomes the model when it publishes a manifest."""
+        folder = f"{_stem(name)}.{new_fit_id()}"
+        with disk_errors():
+            (self.models / folder).mkdir(mode=0o700)
+            sync(self.models)
+        empty = Manifest(name, folder, request_id, {}, {}, Counters(), [], None, None)
+        return FitStore(self._manifest(name), empty)
 
     def remove(self, name: str) -> None:
         """Removing the manifest is the moment at which a model ends."""
-        self.manifest_path(name).unlink()
+        self._manifest(name).unlink()
         sync(self.models)
 
     def _sweep(self) -> None:

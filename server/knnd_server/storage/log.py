@@ -1,4 +1,4 @@
-"""The writes made since a model's manifest, in SQLite."""
+"""The write-ahead log: the commits made since a model's manifest, in SQLite."""
 
 import contextlib
 import json
@@ -10,8 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from knnd._files.durable import sync
 from knnd.errors import Damaged
+from knnd.values import Array, Rows
+from knnd_server.storage import batches
+from knnd_server.storage.folder import disk_errors
 from knnd_server.storage.manifest import Counters
 
 _RECEIPTS_KEPT = 100_000
@@ -34,10 +39,10 @@ class Commit:
     counters: Counters
     file: str
     """The segment file that holds the new rows of a bulk write."""
-    rows: bytes
-    """Otherwise the new rows themselves, in the same form, if there are any."""
-    deleted: bytes
-    """Sequence numbers, as little-endian int64."""
+    rows: tuple[Rows, Array] | None
+    """Otherwise any new rows themselves, with their sequence numbers."""
+    deleted: Array
+    """Sequence numbers."""
 
 
 def _checksum(counters: str, file: str, rows: bytes, deleted: bytes) -> int:
@@ -49,6 +54,8 @@ class Log:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self.size = 0
+        """Bytes appended since it was last trimmed."""
         self._connection: sqlite3.Connection | None = None
         self._lock = threading.Lock()
 
@@ -76,8 +83,11 @@ class Log:
 
     def append(self, commit: Commit, receipts: dict[str, int | None]) -> None:
         """Durable on return. Receipts are the results to give if a request is sent again."""
-        record = json.dumps(vars(commit.counters)), commit.file, commit.rows, commit.deleted
-        with self._open() as database:
+        rows = batches.batch_bytes(batches.rows_to_batch(*commit.rows)) if commit.rows else b""
+        deleted = commit.deleted.astype("<i8").tobytes()
+        record = json.dumps(vars(commit.counters)), commit.file, rows, deleted
+        self.size += len(rows) + len(deleted)
+        with disk_errors(), self._open() as database:
             database.execute(
                 "INSERT OR REPLACE INTO commits VALUES (?, ?, ?, ?, ?, ?)",
                 (commit.counters.revision, *record, _checksum(*record)),
@@ -98,7 +108,11 @@ class Log:
             typed = [type(value) for value in record] == [str, str, bytes, bytes]
             if not typed or _checksum(*record) != checksum or number != revision + len(commits) + 1:
                 raise Damaged(f"{self._path.parent.name}/{self._path.name} has a damaged commit")
-            commits.append(Commit(Counters(**json.loads(record[0])), *record[1:]))
+            counters, file, data, deleted = record
+            rows = batches.batch_to_rows(batches.read_batch(data)) if data else None
+            commits.append(
+                Commit(Counters(**json.loads(counters)), file, rows, np.frombuffer(deleted, "<i8"))
+            )
         return commits
 
     def files(self) -> set[str]:
@@ -106,6 +120,7 @@ class Log:
 
     def trim(self, revision: int) -> None:
         """Forgets the commits that a manifest now covers, leaving no trace of their rows."""
+        self.size = 0
         self._select("DELETE FROM commits WHERE revision <= ?", revision)
         self._select(
             "DELETE FROM receipts WHERE rowid <= (SELECT MAX(rowid) FROM receipts) - ?",

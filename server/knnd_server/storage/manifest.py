@@ -37,6 +37,10 @@ class Manifest:
     held_out: str | None
     """The file of the rows that calibrate sets and intervals."""
 
+    @property
+    def files(self) -> list[str]:
+        return [*self.segments, *filter(None, [self.deleted, self.held_out])]
+
     def to_bytes(self) -> bytes:
         model = vars(self) | {"counters": vars(self.counters)}
         return json.dumps({"format": FORMAT, "checksum": _checksum(model), "model": model}).encode()

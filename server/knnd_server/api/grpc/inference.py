@@ -108,7 +108,7 @@ class _Calls:
         schema = self._schema(request.model_name, request.model_version)
         names = list(dict.fromkeys(output.name for output in request.outputs))
         names = names or (
-            ["neighbor_ids", "distances"] if schema.task == "search" else ["prediction"]
+            ["neighbor_ids", "distances"] if schema.task.name == "search" else ["prediction"]
         )
         for name in set(names) - _OUTPUTS.keys():
             raise InvalidInput(

@@ -1,4 +1,4 @@
-"""Turns a batch's cells into the values that the library takes."""
+"""Turns the fields of a batch of records, from any file, into the values that the library takes."""
 
 import collections
 import json
@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from knnd._data.arrow import to_numpy, to_objects
 from knnd._data.inputs import as_column
 from knnd.errors import InvalidInput, show
 from knnd.values import Array, Column, Features, missing
 from knnd_cli.files import numbers
-from knnd_cli.files.arrow import to_numpy, to_objects
 from knnd_cli.files.base import Batch, Source
 
 NUMBER, WORD, GUESS = "number", "word", "guess"
@@ -41,8 +41,8 @@ def _is_list(column: Any) -> bool:
     )
 
 
-class Cells:
-    """One batch, less its blank rows. Cells that cannot be read are noted in `faults`, by row."""
+class Fields:
+    """One batch, less its blank rows. Fields that cannot be read are noted in `faults`, by row."""
 
     def __init__(self, source: Source, batch: Batch, kept: Collection[str]) -> None:
         self.source, self.faults, self.blank_rows = source, dict[int, str](), 0

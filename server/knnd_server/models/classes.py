@@ -65,6 +65,9 @@ class Vocabulary:
         return np.array([self._numbers.get(label, -1) for label in values], np.int32)[places]
 
 
+NO_LABELS = Vocabulary(np.empty(0, np.int64))
+
+
 @dataclass(frozen=True)
 class Classes:
     """The labels that have live points, sorted."""
