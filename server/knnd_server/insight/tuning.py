@@ -16,7 +16,7 @@ from knnd_server.features.base import Encoding
 from knnd_server.features.fitting import form_name
 from knnd_server.features.tables import TableEncoding
 from knnd_server.insight import validation
-from knnd_server.models.tasks import CLASSIFICATION, SEARCH
+from knnd_server.models.tasks import SEARCH
 from knnd_server.models.version import Version
 from knnd_server.predict.weights import WEIGHTINGS
 
@@ -142,24 +142,11 @@ def tune(version: Version, named: Collection[str]) -> Version:
     )
     tuned = dataclasses.replace(schema, settings=settings, encoding=best.encoding)
 
-    def score(candidate: Version) -> float:
+    def score(candidate: Version) -> tuple[str, float]:
         own = candidate.schema.settings
-        error = validation.held_out(candidate, version.read(unseen), own.k).losses(
-            [own.k], [own.weights]
-        )[0, 0, 0]
-        return float(1 - error if schema.task is CLASSIFICATION else error)
+        tested = validation.held_out(candidate, version.read(unseen), own.k)
+        return schema.task.score(float(tested.losses([own.k], [own.weights])[0, 0, 0]), own)
 
-    measure = (
-        "RMSE"
-        if schema.task is not CLASSIFICATION
-        else "accuracy"
-        if settings.class_weights == "none"
-        else "balanced accuracy"
-    )
-    figures = {
-        "measure": measure,
-        "rows": len(unseen),
-        "before": score(rest),
-        "after": score(rest.encoded(tuned)),
-    }
+    (measure, before), (_, after) = score(rest), score(rest.encoded(tuned))
+    figures = {"measure": measure, "rows": len(unseen), "before": before, "after": after}
     return version.encoded(dataclasses.replace(tuned, tuning=figures), exact=False)
