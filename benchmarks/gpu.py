@@ -25,7 +25,7 @@ from knnd_server.api.auth import Tokens
 from knnd_server.api.grpc.knn import knn_handler
 from knnd_server.api.grpc.transport import admitted, listen
 from knnd_server.models.catalog import Catalog
-from knnd_server.search.indexes.gpu import trust
+from knnd_server.search.indexes.gpu import self_check
 from knnd_server.service.service import Service
 
 CHECKED = 200
@@ -74,9 +74,9 @@ def peers_for(points):
 
 def true_distances(points, queries, k):
     """float64 direct differences, on the device."""
-    asked = torch.from_numpy(queries).to(points.device).double()
+    batch = torch.from_numpy(queries).to(points.device).double()
     parts = [
-        torch.cdist(asked, part.double(), compute_mode="donot_use_mm_for_euclid_dist")
+        torch.cdist(batch, part.double(), compute_mode="donot_use_mm_for_euclid_dist")
         for part in points.split(20_000)
     ]
     return torch.cat(parts, 1).topk(k, largest=False).values.cpu().numpy()
@@ -135,7 +135,7 @@ def main():
     )
     with knnd.Client(service) as local, knnd.connect(f"127.0.0.1:{port}") as remote:
         for dimensions in (128, 768):
-            if on_gpu and not trust.kernel_works(torch.device(arguments.device), dimensions):
+            if on_gpu and not self_check.kernel_works(torch.device(arguments.device), dimensions):
                 print("The Triton kernel failed its check, so these are the plain path's figures.")
             measure(
                 harness.clustered(arguments.points, dimensions, arguments.queries),

@@ -5,10 +5,10 @@ import numpy as np
 import awkward
 import oracle
 from knnd_server.search.engine import EVERY_ROW, search
-from knnd_server.search.indexes.base import Recipe
-from knnd_server.search.indexes.boxes import BoxIndex
-from knnd_server.search.indexes.grid import GridIndex
-from knnd_server.search.indexes.scan import ScanIndex
+from knnd_server.search.indexes.base import IndexSpec
+from knnd_server.search.indexes.box_tree.index import BoxTreeIndex
+from knnd_server.search.indexes.ivf.index import IvfScanIndex
+from knnd_server.search.indexes.l1_grid.index import L1GridIndex
 from knnd_server.search.metrics import Metric
 from knnd_server.search.points import Points, frozen
 
@@ -17,12 +17,14 @@ def points_of(values, metric):
     return Points.of(values, Metric.named(metric))
 
 
-def coded(points):
-    return (GridIndex if points.metric.power == 1 else ScanIndex)(points, Recipe("scan"), None)
+def quantised(points):
+    return (L1GridIndex if points.metric.power == 1 else IvfScanIndex)(
+        points, IndexSpec("scan"), None
+    )
 
 
 def boxed(points):
-    return BoxIndex(points, Recipe("scan"), None)
+    return BoxTreeIndex(points, IndexSpec("scan"), None)
 
 
 def check_bounds(index, queries, true, k, allowed):
@@ -54,23 +56,23 @@ def check_bounds(index, queries, true, k, allowed):
 
 
 def check_points(build, metric, points, queries, k, allowed=None):
-    stored, asked = points_of(points, metric), points_of(queries, metric)
+    stored, batch = points_of(points, metric), points_of(queries, metric)
     index, true = build(stored), oracle.distances(points, queries, metric)
-    check_bounds(index, asked, true, k, allowed)
-    found = search(stored, index, asked, k, allowed)
+    check_bounds(index, batch, true, k, allowed)
+    found = search(stored, index, batch, k, allowed)
     # Unit vectors are rounded, so a cosine distance d is known to about 1e-16 sqrt(d).
     noise = (
         4e-16 * float(np.sqrt(found.distances.max(initial=0))) + 1e-30 if metric == "cosine" else 0
     )
     oracle.assert_neighbors(found.rows, found.distances, true, k, allowed, noise)
-    alone = search(stored, index, asked[:1], k, allowed)
+    alone = search(stored, index, batch[:1], k, allowed)
     assert np.array_equal(alone.rows, found.rows[:1]), "the batch changed the answer"
     assert np.array_equal(alone.distances, found.distances[:1])
     if found.rows.size:
-        ranks = np.arange(len(asked)) % found.rows.shape[1]
-        within = found.distances[np.arange(len(asked)), ranks]
-        within = within * np.resize([1, 1, 0.9, 1, 0, 1.5, 1], len(asked))
-        near = search(stored, index, asked, k, allowed, within=within)
+        ranks = np.arange(len(batch)) % found.rows.shape[1]
+        within = found.distances[np.arange(len(batch)), ranks]
+        within = within * np.resize([1, 1, 0.9, 1, 0, 1.5, 1], len(batch))
+        near = search(stored, index, batch, k, allowed, within=within)
         needed = (found.distances <= within[:, None]) | np.isfinite(near.distances)
         assert np.array_equal(near.rows[needed], found.rows[needed]), "a limit changed the answer"
         assert np.array_equal(near.distances[needed], found.distances[needed])

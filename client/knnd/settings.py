@@ -13,6 +13,8 @@ from knnd.errors import InvalidInput, show
 
 EARTH_RADIUS = 6371.0088
 """The mean, in km."""
+_SCALES = "none", "standard", "minmax", "robust"
+_DEVICE = re.compile(r"auto|cpu|cuda(:[0-9]{1,3})?")
 APPROXIMATE_ONLY = tuple(name for name, kind in INDEXES.items() if not kind.exact)
 INDEX_OPTIONS = ("index", "recall", "device", *EXPERT_SETTINGS)
 """Those that change how neighbours are found, and not which ones are right."""
@@ -68,10 +70,7 @@ class Settings:
     weights: str = _choice("How neighbours count", "uniform", "distance", "adaptive")
     metric: str = _choice(f"How distance is measured (text defaults to {TEXT_METRIC})", *METRICS)
     p: float = _option(2.0, "The power of the minkowski metric", "at least 1", lambda p: p >= 1)
-    scale: str = _choice(
-        "How columns are scaled (named ones default to standard)",
-        *("none", "standard", "minmax", "robust"),
-    )
+    scale: str = _choice("How columns are scaled (named ones default to standard)", *_SCALES)
     text: str = _choice("How words are counted", "tfidf", "counts", "binary")
     class_weights: str = _choice("Whether rare classes count for more", "none", "balanced")
     index: str = _choice("What proposes candidates", "auto", *INDEXES)
@@ -81,12 +80,7 @@ class Settings:
         "above 0 and at most 1",
         lambda r: 0 < r <= 1,
     )
-    device: str = _option(
-        "auto",
-        "Where to search",
-        "auto, cpu, cuda or cuda:N",
-        re.compile(r"auto|cpu|cuda(:[0-9]{1,3})?").fullmatch,
-    )
+    device: str = _option("auto", "Where to search", "auto, cpu, cuda or cuda:N", _DEVICE.fullmatch)
     tune: bool = _option(False, "Choose k, weights, metric and column weights", "true or false")
     shards: int = _count(1, "How many parts to spread over a Dask cluster", 4096)
 

@@ -12,7 +12,7 @@ import pytest
 
 import knnd
 from knnd.local import ServerOptions, runtime
-from knnd_server.search.indexes import scan
+from knnd_server.search.indexes.ivf import index as ivf
 from knnd_server.storage import batches, fit_store
 
 RANDOM = np.random.default_rng(0)
@@ -45,7 +45,7 @@ def stored(tmp_path):
 
 
 def test_a_restart_changes_nothing_and_reuses_the_index(tmp_path, stored, monkeypatch):
-    monkeypatch.setattr(scan, "tile_points", None)
+    monkeypatch.setattr(ivf, "build_tiles", None)
     with knnd.embedded(tmp_path) as client:
         assert [(info.name, info.count, info.k) for info in client.models()] == [
             ("m", 1200, 7),

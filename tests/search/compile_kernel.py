@@ -16,7 +16,7 @@ def compiled(capability, collect, queries, columns):
     fixed = {"COLLECT": collect, "COLUMNS": columns, "QUERIES": queries}
     fixed |= {"POINTS": kernel.POINTS, "DEPTH": kernel.DEPTH}
     fixed |= dict.fromkeys(["lowest"] if collect else ["lists", "lengths"])
-    signature = dict(zip(kernel.screen.arg_names, TYPES, strict=False)) | dict.fromkeys(
+    signature = dict(zip(kernel.score_tiles.arg_names, TYPES, strict=False)) | dict.fromkeys(
         fixed, "constexpr"
     )
     aligned = {
@@ -24,7 +24,7 @@ def compiled(capability, collect, queries, columns):
         for at, kind in enumerate(signature.values())
         if "*" in kind
     }
-    source = ASTSource(kernel.screen, signature, fixed, aligned)
+    source = ASTSource(kernel.score_tiles, signature, fixed, aligned)
     return triton.compile(source, GPUTarget("cuda", capability, 32), kernel.LAUNCHES[queries])
 
 

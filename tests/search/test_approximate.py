@@ -4,8 +4,8 @@ import pytest
 import awkward
 import knnd
 import oracle
-from knnd_server.search import calibration
-from knnd_server.search.indexes import faiss_rough
+from knnd_server.search import recall_tuning
+from knnd_server.search.indexes.faiss import ann
 from processes import eventually
 
 APPROXIMATE = ["scan", "faiss-lsh", "faiss-hnsw", "faiss-ivf"]
@@ -14,7 +14,7 @@ POINTS, QUERIES = BOTH[:6000], BOTH[6000:]
 TRUE = {metric: oracle.distances(POINTS, QUERIES, metric) for metric in ("euclidean", "cosine")}
 
 
-def test_hiding_the_calibrating_rows_does_not_flatter_a_small_model(client):
+def test_hiding_the_held_out_rows_does_not_flatter_a_small_model(client):
     model = client.fit("m", POINTS, index="scan", metric="cosine", recall=0.9, k=100)
     assert oracle.recall(model.neighbors(QUERIES).distances, TRUE["cosine"]) > 0.895
 
@@ -39,7 +39,7 @@ def test_recall_targets_are_met_with_true_distances(client, index, metric):
 
 
 @pytest.mark.parametrize("index", ["scan", "faiss-hnsw"])
-def test_copies_of_the_stored_points_do_not_flatter_the_calibration(client, index):
+def test_copies_of_the_stored_points_do_not_flatter_recall_tuning(client, index):
     model = client.fit("m", np.repeat(POINTS[:3000], 2, axis=0), index=index, recall=0.95, k=1)
     assert oracle.recall(model.neighbors(QUERIES).distances, TRUE["euclidean"][:, :3000]) >= 0.935
 
@@ -60,13 +60,15 @@ def test_an_index_that_only_approximates_defaults_to_95_percent(client):
 
 
 def test_auto_searches_exactly_where_that_is_as_quick(client, monkeypatch):
-    search = calibration.Calibration._search
-    monkeypatch.setattr(calibration.Calibration, "_search", lambda *given: (search(*given)[0], 1.0))
+    search = recall_tuning.RecallTuner._search
+    monkeypatch.setattr(
+        recall_tuning.RecallTuner, "_search", lambda *given: (search(*given)[0], 1.0)
+    )
     found = client.fit("m", POINTS, recall=0.5).neighbors(QUERIES)
     assert oracle.recall(found.distances, TRUE["euclidean"]) == 1
 
 
-def test_expert_settings_replace_the_calibration(client):
+def test_expert_settings_replace_recall_tuning(client):
     model = client.fit("m", POINTS, index="faiss-ivf", nlist=64, nprobe=1)
     assert oracle.recall(model.neighbors(QUERIES).distances, TRUE["euclidean"]) < 0.6
     assert oracle.recall(model.neighbors(QUERIES, recall=0.95).distances, TRUE["euclidean"]) > 0.935
@@ -93,8 +95,8 @@ def test_live_queries_that_drift_lower_the_measured_recall(client):
 def test_a_restart_reuses_the_index_and_its_curve(tmp_path, index, monkeypatch):
     with knnd.embedded(tmp_path) as client:
         before = client.fit("m", POINTS, index=index, recall=0.9).neighbors(QUERIES)
-    monkeypatch.setattr(calibration.Calibration, "_search", None)
-    for kind in (faiss_rough.LshIndex, faiss_rough.HnswIndex, faiss_rough.IvfIndex):
+    monkeypatch.setattr(recall_tuning.RecallTuner, "_search", None)
+    for kind in (ann.LshIndex, ann.HnswIndex, ann.IvfIndex):
         monkeypatch.setattr(kind, "_build", None)
     with knnd.embedded(tmp_path) as client:
         assert np.array_equal(client.model("m").neighbors(QUERIES).ids, before.ids)

@@ -4,11 +4,14 @@ import numpy as np
 import pytest
 
 import contract
-from knnd_server.search.indexes import grid, rounding, scan, tiling
-from knnd_server.search.indexes.base import Recipe
-from knnd_server.search.indexes.faiss_flat import FlatIndex
-from knnd_server.search.kernels import codes
-from knnd_server.search.kernels.tiles import Term
+from knnd_server.search.indexes import rounding
+from knnd_server.search.indexes.base import IndexSpec
+from knnd_server.search.indexes.faiss.flat import FlatIndex
+from knnd_server.search.indexes.ivf import build as ivf_build
+from knnd_server.search.indexes.ivf.index import IvfScanIndex
+from knnd_server.search.indexes.ivf.kernels import sq8
+from knnd_server.search.indexes.ivf.kernels.tiles import Term
+from knnd_server.search.indexes.l1_grid.index import L1GridIndex
 
 
 def near_copies(offset, dimensions=96):
@@ -25,13 +28,13 @@ def check(build, points, queries, metric="euclidean"):
 
 def scan_without(term=None):
     def build(points):
-        index = scan.ScanIndex(points, Recipe("scan"), None)
+        index = IvfScanIndex(points, IndexSpec("scan"), None)
         if term == "tails":
-            index.tiles.staged[:, :, codes.TAIL] = 0
-        elif term == "a shell's reach":
-            index.tiles.shells[:, Term.REACH] = 0
-        elif term == "a shell's errors":
-            index.tiles.shells[:, [Term.ERROR, Term.LENGTH]] = 0
+            index.tiles.block_terms[:, :, sq8.TAIL] = 0
+        elif term == "a band's reach":
+            index.tiles.bands[:, Term.REACH] = 0
+        elif term == "a band's errors":
+            index.tiles.bands[:, [Term.ERROR, Term.LENGTH]] = 0
         elif term:
             index.tiles.terms[:, Term[term]] = 0
         return index
@@ -59,8 +62,8 @@ def test_the_whole_bound_holds():
         ("ERROR", (0, 2)),
         ("LENGTH", (30, 4)),
         ("tails", (0, 96)),
-        ("a shell's reach", (0, 2)),
-        ("a shell's errors", (30, 4)),
+        ("a band's reach", (0, 2)),
+        ("a band's errors", (30, 4)),
     ],
 )
 def test_each_term_is_needed(term, shape):
@@ -69,14 +72,14 @@ def test_each_term_is_needed(term, shape):
 
 
 def test_the_rounding_allowance_is_needed(monkeypatch):
-    monkeypatch.setattr(tiling, "_slack", lambda *_, **__: 0.0)
+    monkeypatch.setattr(ivf_build, "_slack", lambda *_, **__: 0.0)
     with pytest.raises(AssertionError):
         check(scan_without(), *on_the_code_grid())
 
 
 def test_the_grid_error_is_needed():
     def build(points):
-        index = grid.GridIndex(points, Recipe("scan"), None)
+        index = L1GridIndex(points, IndexSpec("scan"), None)
         index.grid.errors[: len(points)] = 0
         return index
 
@@ -87,4 +90,4 @@ def test_the_grid_error_is_needed():
 def test_the_float32_error_is_needed(monkeypatch):
     monkeypatch.setattr(rounding, "float32_error", lambda dimensions: 0.0)
     with pytest.raises(AssertionError):
-        check(lambda points: FlatIndex(points, Recipe("faiss-flat"), None), *near_copies(1e5))
+        check(lambda points: FlatIndex(points, IndexSpec("faiss-flat"), None), *near_copies(1e5))

@@ -8,14 +8,14 @@ from contract import points_of
 from knnd.settings import Settings
 from knnd_server.search import indexes
 from knnd_server.search.engine import search
-from knnd_server.search.indexes.base import Recipe
+from knnd_server.search.indexes.base import IndexSpec
 from knnd_server.search.threads import POOL
 
 EXACT = ["scan", "kdtree", "faiss-flat", "torch"]
 
 
 def builder(name):
-    return lambda points: indexes.build(Recipe(name), points)
+    return lambda points: indexes.build(IndexSpec(name), points)
 
 
 @pytest.mark.parametrize("shape", awkward.SHAPES)
@@ -23,7 +23,7 @@ def builder(name):
 @pytest.mark.parametrize("name", [*EXACT, "codes", "boxes"])
 def test_equals_the_oracle(name, metric, shape):
     """The scan chooses between 8-bit codes and boxes, and each must be right on any points."""
-    build = {"codes": contract.coded, "boxes": contract.boxed}.get(name) or builder(name)
+    build = {"codes": contract.quantised, "boxes": contract.boxed}.get(name) or builder(name)
     contract.check_shape(build, metric, shape, 5 if name == "codes" else 2)
 
 
@@ -37,13 +37,13 @@ def test_a_large_batch_on_many_points_keeps_its_order():
 
 
 @pytest.mark.parametrize("share", [0.6, 0.1, 0.005])
-@pytest.mark.parametrize(("build", "dimensions"), [(contract.coded, 70), (contract.boxed, 3)])
+@pytest.mark.parametrize(("build", "dimensions"), [(contract.quantised, 70), (contract.boxed, 3)])
 def test_a_filtered_batch_is_searched_in_an_index_of_its_own(build, dimensions, share):
     random = np.random.default_rng(0)
     both, allowed = awkward.decaying(random, 9500, dimensions), random.random(8000) < share
     points, queries = points_of(both[:8000], "euclidean"), points_of(both[8000:], "euclidean")
     index = build(points)
-    few = index.narrowed(allowed, int(allowed.sum()), len(queries))
+    few = index.filtered(allowed, int(allowed.sum()), len(queries))
     proposed = few.candidates(queries, 5, 30, contract.EVERY_ROW).rows
     assert allowed[proposed[:, :5]].all()
     found = search(points, index, queries, 5, allowed)[::10]
@@ -73,7 +73,7 @@ def test_heavily_copied_points_are_searched_without_their_spare_copies(client, m
         found = model.neighbors(both[6000:], k)
         oracle.assert_neighbors(found.ids, found.distances, true, k, noise=1e-16)
     searcher = client._transport.catalog.get("m").version.parts[0].segment.searcher
-    assert len(searcher._copies.thinned(8).rows) == 27 * 8
+    assert len(searcher._duplicates.deduplicated(8).rows) == 27 * 8
 
 
 @pytest.mark.parametrize("spread", [1.0, 1e-13])
@@ -121,7 +121,7 @@ def test_a_sea_of_equal_distances_takes_few_passes(name):
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "manhattan"])
-def test_the_scan_screens_out_nearly_everything(metric):
+def test_the_scan_prunes_nearly_everything(metric):
     both = awkward.decaying(np.random.default_rng(2), 20_050, 96).astype(np.float32)
     points, queries = points_of(both[:20_000], metric), points_of(both[20_000:], metric)
     found = builder("scan")(points).candidates(queries, 10, 320, contract.EVERY_ROW)
@@ -130,7 +130,7 @@ def test_the_scan_screens_out_nearly_everything(metric):
     assert (found.floors * found.unit > kth).all()
 
 
-@pytest.mark.parametrize(("filled", "form"), [(2, "BoxIndex"), (16, "ScanIndex")])
+@pytest.mark.parametrize(("filled", "form"), [(2, "BoxTreeIndex"), (16, "IvfScanIndex")])
 def test_the_scan_follows_the_dimensions_that_the_points_fill(filled, form):
     random = np.random.default_rng(0)
     points = points_of(random.normal(size=(20_000, filled)) @ np.eye(16)[:filled], "euclidean")

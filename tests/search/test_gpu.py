@@ -21,9 +21,8 @@ from contract import points_of
 from knnd.settings import Settings
 from knnd_server.search import indexes
 from knnd_server.search.engine import EVERY_ROW
-from knnd_server.search.indexes import devices
-from knnd_server.search.indexes.base import Recipe
-from knnd_server.search.indexes.gpu import plain, trust
+from knnd_server.search.indexes.base import IndexSpec
+from knnd_server.search.indexes.gpu import brute_force, devices, self_check
 from knnd_server.search.indexes.gpu.index import Device, TorchIndex
 
 REAL = torch.cuda.is_available()
@@ -35,7 +34,7 @@ from knnd_server.search.indexes.gpu import fused  # noqa: E402
 
 
 def on(*layout):
-    return lambda points: TorchIndex(points, Recipe("torch"), None, list(layout))
+    return lambda points: TorchIndex(points, IndexSpec("torch"), None, list(layout))
 
 
 FUSED = Device(WHERE, 1 << 40, 1 << 28, fused=True)
@@ -48,13 +47,13 @@ def data(dimensions=24, count=3000):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """How many rows each search of a slab covered, by path."""
+    """How many rows each search of a chunk covered, by path."""
     seen = {"fused": [], "plain": []}
-    for name, module in (("fused", fused), ("plain", plain)):
+    for name, module in (("fused", fused), ("plain", brute_force)):
 
-        def counted(slab, batch, name=name, search=module.search):
-            found = search(slab, batch)
-            seen[name].append(len(slab))
+        def counted(chunk, batch, name=name, search=module.search):
+            found = search(chunk, batch)
+            seen[name].append(len(chunk))
             return found
 
         monkeypatch.setattr(module, "search", counted)
@@ -63,7 +62,7 @@ def calls(monkeypatch):
 
 @pytest.fixture
 def unchecked(monkeypatch):
-    monkeypatch.setattr(trust, "kernel_works", lambda device, dimensions: True)
+    monkeypatch.setattr(self_check, "kernel_works", lambda device, dimensions: True)
 
 
 @pytest.mark.parametrize("shape", awkward.SHAPES)
@@ -110,24 +109,24 @@ def test_any_layout_gives_the_same_answer(sizes, use_kernel, calls, unchecked):
 
 
 def test_running_out_of_memory_shrinks_the_tile_and_then_streams(monkeypatch):
-    real, tried = plain.search, []
+    real, tried = brute_force.search, []
 
-    def short_of_memory(slab, batch):
+    def short_of_memory(chunk, batch):
         tried.append(batch.work_bytes)
-        if batch.work_bytes > 1 << 18 or len(slab) > 1024:
+        if batch.work_bytes > 1 << 18 or len(chunk) > 1024:
             raise torch.OutOfMemoryError
-        return real(slab, batch)
+        return real(chunk, batch)
 
-    monkeypatch.setattr(plain, "search", short_of_memory)
+    monkeypatch.setattr(brute_force, "search", short_of_memory)
     contract.check_points(on(Device(WHERE, 1 << 40, 1 << 26, False)), "manhattan", *data(), 5)
     assert tried[0] == 1 << 26 and tried[-1] == 1 << 18
 
 
 def test_a_device_with_no_memory_at_all_refuses_the_query(monkeypatch):
-    def never(slab, batch):
+    def never(chunk, batch):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(plain, "search", never)
+    monkeypatch.setattr(brute_force, "search", never)
     with pytest.raises(knnd.Overloaded, match="no free memory"):
         contract.check_points(on(Device(WHERE, 1 << 40, 1 << 26, False)), "euclidean", *data(), 5)
 
@@ -147,9 +146,9 @@ def test_a_narrowed_float32_product_stays_exact(monkeypatch):
 class TestFirstUse:
     @pytest.fixture(autouse=True)
     def forget(self):
-        trust.kernel_works.cache_clear()
+        self_check.kernel_works.cache_clear()
         yield
-        trust.kernel_works.cache_clear()
+        self_check.kernel_works.cache_clear()
 
     def test_a_sound_kernel_is_used(self, calls, caplog):
         contract.check_points(on(FUSED), "euclidean", *data(), 5)
@@ -204,10 +203,10 @@ class TestChoosingADevice:
     def test_auto_takes_a_gpu_for_large_models_only(self, monkeypatch):
         monkeypatch.setattr(devices, "gpus", lambda: (2, ""))
         large = points_of(np.zeros((1 << 18, 64), np.uint8), "euclidean")
-        assert indexes.choose_index(Settings(), large) == Recipe("torch", "cuda")
-        assert indexes.choose_index(Settings(), large[:1000]) == Recipe("scan", "cpu")
-        assert indexes.choose_index(Settings(device="cpu"), large) == Recipe("scan", "cpu")
-        assert indexes.choose_index(Settings(device="cuda:1"), large[:1000]) == Recipe(
+        assert indexes.choose_index(Settings(), large) == IndexSpec("torch", "cuda")
+        assert indexes.choose_index(Settings(), large[:1000]) == IndexSpec("scan", "cpu")
+        assert indexes.choose_index(Settings(device="cpu"), large) == IndexSpec("scan", "cpu")
+        assert indexes.choose_index(Settings(device="cuda:1"), large[:1000]) == IndexSpec(
             "torch", "cuda:1"
         )
         with pytest.raises(knnd.InvalidInput, match="0 to 1"):
@@ -216,4 +215,4 @@ class TestChoosingADevice:
     def test_a_gpu_model_is_still_served_where_there_is_none(self, monkeypatch):
         monkeypatch.setattr(devices, "gpus", lambda: (0, "none"))
         points = points_of(np.zeros((1000, 64)), "euclidean")
-        assert indexes.choose_index(Settings(device="cuda"), points) == Recipe("scan", "cpu")
+        assert indexes.choose_index(Settings(device="cuda"), points) == IndexSpec("scan", "cpu")

@@ -39,13 +39,13 @@ _CANDIDATES = ExpertSetting("candidates", "rows to refine, in place of a recall"
 _LSH, _HNSW = (_NBITS, _CANDIDATES), (_HNSW_M, _EF_SEARCH, _CANDIDATES)
 _IVF = _NLIST, _NPROBE, _CANDIDATES
 _KINDS = (
-    IndexKind("scan", "screens.scan_for", "numba", lambda p: True),
-    IndexKind("kdtree", "kdtree.TreeIndex", "scipy", lambda p: p >= 1),
-    IndexKind("faiss-flat", "faiss_flat.FlatIndex", "faiss", lambda p: p in (1, 2)),
+    IndexKind("scan", "scan.build_scan", "numba", lambda p: True),
+    IndexKind("kdtree", "kdtree.KdTreeIndex", "scipy", lambda p: p >= 1),
+    IndexKind("faiss-flat", "faiss.flat.FlatIndex", "faiss", lambda p: p in (1, 2)),
     IndexKind("torch", "gpu.index.TorchIndex", "torch", lambda p: p in (1, 2)),
-    IndexKind("faiss-lsh", "faiss_rough.LshIndex", "faiss", lambda p: p == 2, False, _LSH),
-    IndexKind("faiss-hnsw", "faiss_rough.HnswIndex", "faiss", lambda p: p in (1, 2), False, _HNSW),
-    IndexKind("faiss-ivf", "faiss_rough.IvfIndex", "faiss", lambda p: p == 2, False, _IVF),
+    IndexKind("faiss-lsh", "faiss.ann.LshIndex", "faiss", lambda p: p == 2, False, _LSH),
+    IndexKind("faiss-hnsw", "faiss.ann.HnswIndex", "faiss", lambda p: p in (1, 2), False, _HNSW),
+    IndexKind("faiss-ivf", "faiss.ann.IvfIndex", "faiss", lambda p: p == 2, False, _IVF),
 )
 INDEXES = {kind.name: kind for kind in _KINDS}
 EXPERT_SETTINGS = {setting.name: setting for kind in _KINDS for setting in kind.settings}

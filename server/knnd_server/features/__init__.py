@@ -1,1 +1,1 @@
-"""Turns raw features into points whose distances mean something."""
+"""Preprocessing: turns arrays, tables, text and sparse matrices into points under a metric."""

@@ -1,4 +1,4 @@
-"""Models fitted on a matrix of numbers."""
+"""The encoding of a dense matrix of numbers: optional column scaling."""
 
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -11,7 +11,7 @@ from knnd.errors import InvalidInput
 from knnd.settings import Settings
 from knnd.values import Array, Features, Sparse
 from knnd_server.features.base import Encoding, form_of
-from knnd_server.features.checks import check_finite, check_width, measured
+from knnd_server.features.checks import check_finite, check_width, checked_points
 from knnd_server.features.scales import fit_scale
 from knnd_server.search.metrics import Metric
 from knnd_server.search.points import Points
@@ -77,4 +77,4 @@ class ArrayEncoding(Encoding):
             with np.errstate(over="ignore"):
                 selected = (selected - shifts) / spreads
             check_finite(selected, "the scaled points", first_row)
-        return measured(selected, self._metric, first_row)
+        return checked_points(selected, self._metric, first_row)

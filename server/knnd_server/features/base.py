@@ -1,4 +1,4 @@
-"""What every column encoding promises."""
+"""`Encoding`: a model's fitted preprocessing, like a scikit-learn transformer."""
 
 from abc import ABC, abstractmethod
 from typing import Any, Self

@@ -1,14 +1,15 @@
-"""Refusals that every encoding shares. Rows and columns are counted from 0."""
+"""Input checks that every encoding shares. Rows and columns are counted from 0."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from knnd.errors import InvalidInput, show
-from knnd.values import Array
+from knnd.values import Array, Sparse
 from knnd_server.limits import MAX_DIMENSIONS, MAX_MAGNITUDE
 from knnd_server.search.metrics import Metric
 from knnd_server.search.points import Points
+from knnd_server.search.sparse_points import owners
 
 
 def check_width(width: int) -> None:
@@ -17,27 +18,22 @@ def check_width(width: int) -> None:
 
 
 def check_finite(
-    values: Array,
-    what: str,
-    first_row: int = 0,
-    names: Sequence[str] = (),
-    locate: Callable[[int], str] | None = None,
+    given: Array | Sparse, what: str, first_row: int = 0, names: Sequence[str] = ()
 ) -> None:
     """Refuses NaN, infinity, and numbers so large that sums of them would overflow."""
+    values = given.values if isinstance(given, Sparse) else given
     if values.dtype.kind != "f" or values.size == 0:
         return
     if float(values.min()) >= -MAX_MAGNITUDE and float(values.max()) <= MAX_MAGNITUDE:
         return
     row, *column = np.argwhere(~(np.abs(values) <= np.float64(MAX_MAGNITUDE)))[0]
     value = float(values[row, *column])
+    if isinstance(given, Sparse):
+        row, column = owners(given)[row], [given.columns[row]]
     found = "NaN" if value != value else "infinity" if np.isinf(value) else f"{value:g}"
-    place = f"row {first_row + row}" + "".join(
-        f", column {show(names[at]) if names else at}" for at in column
-    )
-    raise InvalidInput(
-        f"{what} hold {found} at {locate(row) if locate else place}; values must be finite and "
-        f"within ±{MAX_MAGNITUDE:g}"
-    )
+    place = "".join(f", column {show(names[at]) if names else at}" for at in column)
+    rule = f"values must be finite and within ±{MAX_MAGNITUDE:g}"
+    raise InvalidInput(f"{what} hold {found} at row {first_row + row}{place}; {rule}")
 
 
 def refuse_zero_vector(lengths: Array, metric: Metric, first_row: int) -> None:
@@ -48,7 +44,7 @@ def refuse_zero_vector(lengths: Array, metric: Metric, first_row: int) -> None:
         )
 
 
-def measured(values: Array, metric: Metric, first_row: int) -> Points:
+def checked_points(values: Array, metric: Metric, first_row: int) -> Points:
     """Finite values as points, if the metric can measure them."""
     if metric.kind.geographic and len(off := np.argwhere(np.abs(values) > [90, 360])):
         row, column = off[0]

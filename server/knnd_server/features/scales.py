@@ -1,4 +1,4 @@
-"""Column scales: a value becomes (value - shift) / spread."""
+"""Standard, min-max and robust scaling: a value becomes (value - shift) / spread."""
 
 import numpy as np
 

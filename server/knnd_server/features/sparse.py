@@ -1,4 +1,4 @@
-"""Models fitted on a sparse matrix."""
+"""The encoding of a sparse matrix, whose values are used as they are."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from knnd.values import Features, Sparse
 from knnd_server.features.base import Encoding, form_of
 from knnd_server.features.checks import check_finite, refuse_zero_vector
 from knnd_server.search.metrics import Metric
-from knnd_server.search.sparse_points import SparsePoints, owners
+from knnd_server.search.sparse_points import SparsePoints
 
 
 def check_sparse_settings(settings: Settings, what: str) -> None:
@@ -55,13 +55,7 @@ class SparseEncoding(Encoding):
         return dataclasses.replace(features, values=features.values.astype(np.float64, copy=False))
 
     def encode(self, selected: Sparse, first_row: int) -> SparsePoints:
-        check_finite(
-            selected.values,
-            "the points",
-            locate=lambda at: (
-                f"row {first_row + owners(selected)[at]}, column {selected.columns[at]}"
-            ),
-        )
+        check_finite(selected, "the points", first_row)
         points = SparsePoints.of(selected, Metric.named(self.metric, self.p))
         if points.metric.kind.unit_length:
             refuse_zero_vector(np.diff(points.values.offsets), points.metric, first_row)

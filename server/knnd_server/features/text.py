@@ -1,4 +1,4 @@
-"""Models fitted on text: a bag of words, searched sparsely."""
+"""The encoding of text: a sparse bag of words, as TF-IDF, counts or presence."""
 
 import dataclasses
 import itertools
@@ -14,7 +14,7 @@ from knnd.messages import ColumnInfo
 from knnd.settings import Settings
 from knnd.values import Array, Column, Features, Sparse, Table
 from knnd_server.features.base import Encoding, form_of
-from knnd_server.features.cells import as_words, pick
+from knnd_server.features.column_values import as_words, pick
 from knnd_server.features.sparse import check_sparse_settings
 from knnd_server.search.metrics import Metric
 from knnd_server.search.sparse_points import SparsePoints
@@ -48,16 +48,10 @@ class TextEncoding(Encoding):
 
     @classmethod
     def fit(
-        cls,
-        texts: Column,
-        settings: Settings,
-        column: str = "",
-        ignored: dict[str, str] | None = None,
+        cls, texts: Column, settings: Settings, column: str, ignored: dict[str, str]
     ) -> "TextEncoding":
         check_sparse_settings(settings, "text")
-        empty = cls(
-            settings.metric, settings.p, settings.text, column, ignored or {}, [], [], len(texts)
-        )
+        empty = cls(settings.metric, settings.p, settings.text, column, ignored, [], [], len(texts))
         grown = empty.grown(texts)
         frequencies = np.bincount(grown._counts(texts).columns, minlength=len(grown.words))
         return dataclasses.replace(grown, frequencies=frequencies.tolist())
@@ -101,9 +95,9 @@ class TextEncoding(Encoding):
         words = itertools.chain.from_iterable(texts)
         numbers = np.fromiter(map(self._numbers.get, words, itertools.repeat(-1)), np.int64)
         rows = np.repeat(np.arange(len(texts)), np.fromiter(map(len, texts), np.int64))
-        cells, counts = np.unique((rows * width + numbers)[numbers >= 0], return_counts=True)
-        offsets = cells.searchsorted(np.arange(len(texts) + 1) * width)
-        return Sparse(offsets, cells % max(width, 1), counts.astype(np.float64), width)
+        entries, counts = np.unique((rows * width + numbers)[numbers >= 0], return_counts=True)
+        offsets = entries.searchsorted(np.arange(len(texts) + 1) * width)
+        return Sparse(offsets, entries % max(width, 1), counts.astype(np.float64), width)
 
     def encode(self, selected: Column | Table, first_row: int) -> SparsePoints:
         matrix = self._counts(selected)
@@ -117,7 +111,6 @@ class TextEncoding(Encoding):
     def describe(self) -> tuple[ColumnInfo, ...]:
         if not self.column:
             return ()
-        own = ColumnInfo(
-            self.column, "text", f"{self.weighting} over {len(self.words):,} words", 1.0
-        )
-        return own, *(ColumnInfo(name, "ignored", why) for name, why in self.ignored.items())
+        note = f"{self.weighting} over {len(self.words):,} words"
+        others = (ColumnInfo(name, "ignored", why) for name, why in self.ignored.items())
+        return ColumnInfo(self.column, "text", note, 1.0), *others

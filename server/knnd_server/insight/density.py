@@ -61,9 +61,8 @@ class Density:
         if self._method == "knn":
             distances = self._version.search(queries, self._k, self._predicates).distances
             inverse = 1 / queries.metric.power
-            ball = dimensions * (math.log(2) + math.lgamma(1 + inverse)) - math.lgamma(
-                1 + dimensions * inverse
-            )
+            ball = dimensions * (math.log(2) + math.lgamma(1 + inverse))
+            ball -= math.lgamma(1 + dimensions * inverse)
             with np.errstate(divide="ignore"):
                 volumes = ball + dimensions * np.log(distances[:, -1])
             return np.asarray(math.log(distances.shape[1] / self._count) - volumes)

@@ -1,6 +1,7 @@
 """Chooses k, the weighting, the metric and column weights, by leave-one-out."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -51,11 +52,9 @@ def best_settings(
 
 def _binned(values: Array) -> Array:
     distinct, codes = np.unique(values, return_inverse=True)
-    return (
-        codes
-        if len(distinct) <= 32
-        else np.quantile(values, np.linspace(0, 1, 17)[1:-1]).searchsorted(values)
-    )
+    if len(distinct) <= 32:
+        return codes
+    return np.quantile(values, np.linspace(0, 1, 17)[1:-1]).searchsorted(values)
 
 
 def _information(columns: Array, answers: Array) -> Array:
@@ -82,9 +81,8 @@ class _Search:
             version = self._version.encoded(dataclasses.replace(schema, encoding=encoding))
         except InvalidInput:  # a zero vector, under a metric that normalises rows
             return _Result(encoding, math.inf, 0, "")
-        rows = validation.sample_of(
-            version.live_rows(), _FINAL_QUERIES if final else _QUERIES, seed=1
-        )
+        count = _FINAL_QUERIES if final else _QUERIES
+        rows = validation.sample_of(version.live_rows(), count, seed=1)
         trial = validation.leave_one_out(version, rows, max(ks))
         return _Result(encoding, *best_settings(trial, ks, self._weightings, smooth=not final))
 
@@ -113,9 +111,9 @@ class _Search:
             (self.judge(start.weighted(m, w)), m, w) for m in metrics for w in starts if w.any()
         ]
         best, metric, weights = min(tried, key=lambda each: each[0].loss)
-        for column in (
-            list(range(start.dimensions)) * _PASSES * (1 < start.dimensions <= _MOST_SEARCHED)
-        ):
+        if not 1 < start.dimensions <= _MOST_SEARCHED:
+            return best.encoding
+        for _, column in itertools.product(range(_PASSES), range(start.dimensions)):
             base = weights[column] or weights[weights > 0].min() / 2
             for factor in _FACTORS:
                 changed = np.where(np.arange(len(weights)) == column, base * factor, weights)

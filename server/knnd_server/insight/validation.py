@@ -9,12 +9,9 @@ from knnd.values import Array, Rows
 from knnd_server.models.tags import Predicate
 from knnd_server.models.version import Version
 from knnd_server.predict.votes import Neighborhoods
-from knnd_server.search import SearchResult
+from knnd_server.search import SearchResult, copies_to_hide
 
-_TWINS = 3
-"""Up to this many equal points are left out together: they are copies, which a new row would not
-find. A larger group is how discrete data is, and a new row would find it too.
-"""
+_MOST_COPIES = 3  # equal points that are left out together
 
 
 @dataclass(frozen=True)
@@ -53,18 +50,16 @@ def leave_one_out(
     recall: float | None = 1.0,
 ) -> Validation:
     """Each of some live rows, with its k nearest others."""
-    found = version.search(version.points(rows).as_queries(), k + _TWINS + 1, predicates, recall)
-    equal = found.distances == 0
-    groups = equal.sum(axis=1, keepdims=True)
-    # Where the group is all that there is, leaving it out would leave nothing.
-    together = (groups <= _TWINS) & (groups < equal.shape[1])
-    left_out = (equal & together) | (found.rows == rows[:, None])
+    queries = version.points(rows).as_queries()
+    found = version.search(queries, k + _MOST_COPIES + 1, predicates, recall)
+    left_out = copies_to_hide(found.distances, _MOST_COPIES) | (found.rows == rows[:, None])
     k = min(k, int((~left_out).sum(axis=1).min(initial=k)))
     if k == 0 or len(rows) == 0:
         raise EmptyModel("leaving one point out needs at least two")
     kept = np.arange(len(rows))[:, None], left_out.argsort(axis=1, kind="stable")[:, :k]
+    duplicates = int(((found.distances == 0).sum(axis=1) > 1).sum())
     truth = version.answers(rows) if version.schema.task.field else None
-    return Validation(version, found[kept], truth, int((groups > 1).sum()))
+    return Validation(version, found[kept], truth, duplicates)
 
 
 def held_out(

@@ -1,4 +1,4 @@
-"""The kernel behind density estimates: a window's weight, summed over every point."""
+"""Parzen windows for density estimates: a window's weight, summed over every point."""
 
 import math
 
@@ -25,9 +25,9 @@ def log_sums(points: Array, allowed: Array, queries: Array, window: int, bandwid
             if len(allowed) == 0 or allowed[row]:
                 for column in range(points.shape[1]):
                     value = np.float64(points[row, column])
-                    columns[column, size] = (
-                        np.floor(value / bandwidth) if window == HISTOGRAM else value
-                    )
+                    if window == HISTOGRAM:
+                        value = np.floor(value / bandwidth)
+                    columns[column, size] = value
                 size += 1
             row += 1
         for q in range(len(queries)):
@@ -39,11 +39,9 @@ def log_sums(points: Array, allowed: Array, queries: Array, window: int, bandwid
                     for at in range(size):
                         scores[at] += ((values[at] - own) * factor) ** 2
                 else:
-                    own, reach = (
-                        (np.floor(own / bandwidth), 0.5)
-                        if window == HISTOGRAM
-                        else (own, bandwidth / 2)
-                    )
+                    reach = bandwidth / 2
+                    if window == HISTOGRAM:
+                        own, reach = np.floor(own / bandwidth), 0.5
                     for at in range(size):
                         scores[at] += 0.0 if abs(values[at] - own) < reach else np.inf
             low, total = least[q], totals[q]

@@ -3,13 +3,14 @@
 The layers above import these names, and nothing from deeper in the package.
 """
 
-from knnd_server.search.alignment import aligned_copy
-from knnd_server.search.calibration import recalls
+from knnd_server.search.duplicates import copies_to_hide
 from knnd_server.search.engine import SearchResult, search
 from knnd_server.search.indexes import check_index, choose_index, index_cache_key
 from knnd_server.search.indexes.base import ANY_DISTANCE, EVERY_ROW, IndexState
+from knnd_server.search.kernels.alignment import aligned_copy
 from knnd_server.search.kernels.jit import kernel
 from knnd_server.search.points import Points, PointSet, frozen
+from knnd_server.search.recall_tuning import recalls
 from knnd_server.search.searcher import Searcher
 from knnd_server.search.sparse_points import SparsePoints
 from knnd_server.search.threads import POOL, work_in_background, working_alone
@@ -27,6 +28,7 @@ __all__ = [
     "aligned_copy",
     "check_index",
     "choose_index",
+    "copies_to_hide",
     "frozen",
     "index_cache_key",
     "kernel",

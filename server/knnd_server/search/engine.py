@@ -1,4 +1,4 @@
-"""The one search path: candidates, refine, and widen until the answer is proven."""
+"""The one search path: get candidates, refine them, and widen until the answer is proven."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from knnd_server.search.threads import POOL
 
 _WIDENING = 8
 _FEW_PASS = 64  # where under one row in this many is allowed, refining them all beats an index
-_NARROW = 0.7
+_FILTER_BELOW = 0.7  # the share of allowed rows under which an index of them alone may pay
 _THREAD_WORK = 1 << 25  # stored values x queries; less than this is not worth waking a thread for
 
 
@@ -32,9 +32,8 @@ class SearchResult:
         """For consecutive queries, as one."""
         if len(parts) == 1:
             return parts[0]
-        return SearchResult(
-            np.vstack([p.rows for p in parts]), np.vstack([p.distances for p in parts])
-        )
+        rows, distances = [p.rows for p in parts], [p.distances for p in parts]
+        return SearchResult(np.vstack(rows), np.vstack(distances))
 
     @staticmethod
     def merge(parts: Sequence["SearchResult"], starts: Array, k: int) -> "SearchResult":
@@ -54,24 +53,25 @@ def search[P: PointSet](
     queries: P,
     k: int,
     allowed: Array | None,
-    rough: Index[P] | None = None,
+    approximate: Index[P] | None = None,
     within: Array = ANY_DISTANCE,
 ) -> SearchResult:
     """The min(k, allowed rows) nearest of the points. Equal distances go to the earlier row.
 
-    With no index, every allowed row is refined. With a `rough` one, its candidates are taken on
-    trust, and the exact index serves only the queries for which it finds too few. Rows farther
-    than a query's `within` may be left out, and their places filled with an infinite distance.
+    With no index, every allowed row is refined. An `approximate` one proves nothing, and the exact
+    index serves only the queries for which it finds too few. Rows farther than a query's `within`
+    may be left out, and their places filled with an infinite distance.
     """
     passing = len(points) if allowed is None else int(np.count_nonzero(allowed))
     k = min(k, passing)
     if k == 0 or len(queries) == 0:
         return SearchResult(np.empty((len(queries), k), np.int64), np.empty((len(queries), k)))
-    if index and allowed is not None and not rough and passing < _NARROW * len(points):
+    filtering = passing < _FILTER_BELOW * len(points) and not approximate
+    if index and allowed is not None and filtering:
         fallback = None if passing * _FEW_PASS < len(points) else index
-        index = index.narrowed(allowed, passing, len(queries)) or fallback
+        index = index.filtered(allowed, passing, len(queries)) or fallback
     mask = EVERY_ROW if allowed is None else frozen(allowed)
-    return _Search(points, index, k, mask, passing).run(queries, rough, 1, within)
+    return _Search(points, index, k, mask, passing).run(queries, approximate, 1, within)
 
 
 @dataclass(slots=True)
@@ -82,84 +82,65 @@ class _Search[P: PointSet]:
     allowed: Array
     passing: int
 
-    def run(self, queries: P, rough: Index[P] | None, widened: int, within: Array) -> SearchResult:
-        index = rough or self.exact
+    def run(
+        self, queries: P, approximate: Index[P] | None, widened: int, within: Array
+    ) -> SearchResult:
+        """`widened` multiplies the count of candidates that the index would choose."""
+        index, shape = approximate or self.exact, (len(queries), self.k)
         width = widened * index.width(self.k, self.passing / len(self.points)) if index else self.k
         if widened == 1 and index and index.prunes:
             width = min(width, self.passing - 1)
         if not self.k < width < self.passing:
             index, width = None, self.k
-
-        found = SearchResult(
-            np.empty((len(queries), self.k), np.int64), np.empty((len(queries), self.k))
-        )
-
-        def settle(block: P, within: Array, out: SearchResult) -> None:
-            unsettled = self._attempt(index, block, width, widened, within, out)
-            if index and len(unsettled):
-                # Widths grow geometrically, so even a sea of equal distances costs linear time.
-                widening = 1 if rough else widened * _WIDENING
-                wider = self.run(block[unsettled], None, widening, ANY_DISTANCE)
-                out.rows[unsettled], out.distances[unsettled] = wider.rows, wider.distances
-
-        if len(queries) == 1:
-            settle(queries, within, found)
+        found = SearchResult(np.empty(shape, np.int64), np.empty(shape))
+        # Widths grow geometrically, so even a sea of equal distances costs linear time.
+        widths = width, widened, 1 if approximate else widened * _WIDENING
+        if shape[0] == 1:
+            self._fill(index, queries, widths, within, found)
             return found
         POOL.map_blocks(
-            lambda block: settle(queries[block], within[block], found[block]),
+            lambda part: self._fill(index, queries[part], widths, within[part], found[part]),
             len(queries),
-            most=max(min(index.block, index.room // width), 1) if index else len(queries),
-            least=max(min(_THREAD_WORK // self.points.size, 128), 8 if rough else 1),
+            most=max(min(index.max_batch, index.max_candidates // width), 1) if index else shape[0],
+            least=max(min(_THREAD_WORK // self.points.size, 128), 8 if approximate else 1),
             alone=index is not None and index.own_threads,
         )
         return found
 
-    def _attempt(
+    def _fill(
         self,
         index: Index[P] | None,
         queries: P,
-        width: int,
-        widened: int,
+        widths: tuple[int, int, int],
         within: Array,
         out: SearchResult,
-    ) -> Array:
-        """Fills `out`, and returns the queries whose answers are not proven."""
-        if index is None:
-            rows = (
-                np.flatnonzero(self.allowed) if len(self.allowed) else np.arange(len(self.points))
-            )
-            everything = Candidates(rows.astype(np.int32)[None], np.array([np.inf]))
-            return self._refine(queries, everything, within, out)
+    ) -> None:
+        """`widths` is the count of candidates, its widening, and the widening to try next."""
+        (width, widened, further), points, allowed = widths, self.points, self.allowed
         # An index can take two categories for one, and so think k rows nearer than they are.
-        k = self.k * widened if self.points.metric.category_weights else self.k
-        if len(within):
-            radii = reaches(self.points.metric.operand[0], within)
-            candidates = index.candidates_within(
-                queries.as_vectors(), k, width, self.allowed, radii
-            )
+        k = self.k * widened if points.metric.category_weights else self.k
+        if index is None:
+            rows = np.flatnonzero(allowed) if len(allowed) else np.arange(len(points))
+            candidates = Candidates(rows.astype(np.int32)[None], np.array([np.inf]))
+        elif len(within):
+            radii = reaches(points.metric.operand[0], within)
+            candidates = index.candidates_within(queries.as_vectors(), k, width, allowed, radii)
         else:
-            candidates = index.candidates(queries.as_vectors(), k, width, self.allowed)
-        if not index.own_threads:
-            return self._refine(queries, candidates, within, out)
+            candidates = index.candidates(queries.as_vectors(), k, width, allowed)
 
-        def refine_block(block: slice) -> Array:
-            pending = self._refine(queries[block], candidates[block], within[block], out[block])
-            return pending + int(block.start)
+        def refine_part(part: slice) -> Array:
+            pending = self._refine(queries[part], candidates[part], within[part], out[part])
+            return pending + int(part.start)
 
-        return np.concatenate(POOL.map_blocks(refine_block, len(queries), len(queries), 256))
+        if index and index.own_threads:
+            unproven = np.concatenate(POOL.map_blocks(refine_part, len(queries), len(queries), 256))
+        else:
+            unproven = self._refine(queries, candidates, within, out)
+        if index and len(unproven):
+            wider = self.run(queries[unproven], None, further, ANY_DISTANCE)
+            out.rows[unproven], out.distances[unproven] = wider.rows, wider.distances
 
-    def _refine(
-        self, queries: P, candidates: Candidates, within: Array, out: SearchResult
-    ) -> Array:
-        points = self.points
-        return refine(
-            points.metric.operand,
-            points.operand,
-            queries.operand,
-            queries.scratch,
-            candidates.operand,
-            self.allowed,
-            within,
-            out.rows,
-            out.distances,
-        )
+    def _refine(self, queries: P, found: Candidates, within: Array, out: SearchResult) -> Array:
+        """Fills `out`, and returns the queries whose answers are not proven."""
+        given = self.points.metric.operand, self.points.operand, queries.operand, queries.scratch
+        return refine(*given, found.operand, self.allowed, within, out.rows, out.distances)

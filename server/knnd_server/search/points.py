@@ -1,4 +1,4 @@
-"""Points under a metric, and the frame in which indexes see them."""
+"""Dense points under a metric, and the scaler that centres them for an index."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,12 +9,12 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from knnd.values import Array, Sparse
-from knnd_server.search.kernels import distances, placing
+from knnd_server.search.kernels import distances, scaling
 from knnd_server.search.metrics import Metric
 
 NO_LENGTHS = np.empty(0)
-_RESERVED = 1000
-BLOCK_VALUES = 1 << 20
+_HELD_OUT = 1000
+_CHUNK_VALUES = 1 << 20
 """How many values a pass over all the points handles at once, to keep its memory small."""
 
 
@@ -103,16 +103,16 @@ class Points:
         return self.values, self.lengths
 
     def as_vectors(self) -> "Points":
-        """As indexes see them."""
+        """As indexes see them: categories one-hot, and places on the unit sphere."""
         if not (self.metric.category_weights or self.metric.kind.geographic):
             return self
         values, metric = self.metric.vectors(self.values)
         return Points(frozen(values), metric, self.lengths)
 
     @property
-    def block(self) -> int:
-        """Rows in one block of a pass."""
-        return max(BLOCK_VALUES // self.dimensions, 1)
+    def chunk_rows(self) -> int:
+        """Rows in one chunk of a pass."""
+        return max(_CHUNK_VALUES // self.dimensions, 1)
 
     def as_queries(self) -> "Points":
         """Queries are never bytes, which spares compiling every kernel for that type too."""
@@ -120,8 +120,9 @@ class Points:
             return self
         return Points(frozen(self.values.astype(np.float32)), self.metric, self.lengths)
 
-    def blocks(self) -> Iterator["Points"]:
-        return (self[first : first + self.block] for first in range(0, len(self), self.block))
+    def chunks(self) -> Iterator["Points"]:
+        step = self.chunk_rows
+        return (self[first : first + step] for first in range(0, len(self), step))
 
     def coordinates(self) -> Array:
         """float64 rows as indexes see them. Normalised, where the metric says so."""
@@ -130,24 +131,22 @@ class Points:
         return self.values.astype(np.float64, copy=False)
 
     @cached_property
-    def reserved(self) -> Array:
+    def held_out(self) -> Array:
         """Rows that no index is trained on, so that they can stand for new queries."""
-        return np.random.default_rng(2).choice(
-            len(self), min(_RESERVED, len(self) // 8), replace=False
-        )
+        count = min(_HELD_OUT, len(self) // 8)
+        return np.random.default_rng(2).choice(len(self), count, replace=False)
 
     def sample(self, count: int, seed: int = 0) -> "Points":
         """At most this many rows to train on."""
-        drawn = np.random.default_rng(seed).choice(
-            len(self), min(count + len(self.reserved), len(self)), replace=False
-        )
-        return self[np.sort(drawn[~np.isin(drawn, self.reserved)][:count])]
+        size = min(count + len(self.held_out), len(self))
+        drawn = np.random.default_rng(seed).choice(len(self), size, replace=False)
+        return self[np.sort(drawn[~np.isin(drawn, self.held_out)][:count])]
 
     @cached_property
-    def frame(self) -> "Frame":
-        """A frame that puts these points around the origin, with no coordinate past 1."""
-        sample = self.sample(min(2048, 2 * self.block)).coordinates()
-        # The mean makes bounds tightest, but a wild row would drag it away from all the others.
+    def scaler(self) -> "Scaler":
+        """Puts these points around the origin, with no coordinate past 1."""
+        sample = self.sample(min(2048, 2 * self.chunk_rows)).coordinates()
+        # The mean makes bounds tightest, but an outlier would drag it away from all the others.
         spread = np.abs(sample - np.median(sample, axis=0)).max(axis=1)
         centre = sample[spread <= 16 * np.median(spread)].mean(axis=0)
         if len(self.lengths):
@@ -155,11 +154,11 @@ class Points:
         else:
             low, high = self.values.min(axis=0), self.values.max(axis=0)
             extent = float(max((high - centre).max(), (centre - low).max()))
-        return Frame(centre, 2.0 ** min(-math.frexp(extent)[1], 1000))
+        return Scaler(centre, 2.0 ** min(-math.frexp(extent)[1], 1000))
 
 
 @dataclass(frozen=True)
-class Frame:
+class Scaler:
     """Centring keeps error bounds tight. Scaling keeps squares in range, and rounds nothing."""
 
     centre: Array
@@ -170,9 +169,9 @@ class Frame:
         """As kernels take it."""
         return self.centre, self.scale
 
-    def place(
+    def transform(
         self, points: Points, dtype: type = np.float32, width: int = 0
     ) -> tuple[Array, Array]:
-        """Coordinates in this frame, zero-padded to `width`, and their squared lengths."""
+        """Scaled coordinates, zero-padded to `width`, and their squared lengths."""
         out: Array = np.zeros((len(points), max(width, points.dimensions)), dtype)
-        return out, placing.place(points.values, points.lengths, self.centre, self.scale, out)
+        return out, scaling.scale_rows(points.values, points.lengths, self.centre, self.scale, out)

@@ -65,8 +65,7 @@ class Pool:
     ) -> list[Result]:
         """Results for even blocks of at most `most` rows, in order.
 
-        Unless `alone`, rows are spread over all threads, where that leaves each at least `least` of
-        them.
+        Unless `alone`, rows are shared among as many threads as can each have `least` of them.
         """
         sharers = 1 if alone else max(min(self.threads_here(), count // least), 1)
         parts = -(-count // (most * sharers)) * sharers

@@ -1,4 +1,4 @@
-"""The table of indexes, and how `auto` chooses among them. Each is imported on first use."""
+"""Chooses and builds the indexes in `knnd._options.indexes`, importing each on first use."""
 
 import importlib
 from collections.abc import Callable
@@ -8,8 +8,8 @@ from knnd._options.metrics import NORMS
 from knnd.errors import InvalidInput
 from knnd.settings import Settings
 from knnd.values import Array
-from knnd_server.search.indexes import devices
-from knnd_server.search.indexes.base import Index, IndexState, Recipe, Rough
+from knnd_server.search.indexes.base import ApproximateIndex, Index, IndexSpec, IndexState
+from knnd_server.search.indexes.gpu import devices
 from knnd_server.search.kernels.jit import BUILD
 from knnd_server.search.points import Points, PointSet
 from knnd_server.search.sparse_points import SparsePoints
@@ -32,20 +32,19 @@ def check_index(settings: Settings, points: PointSet) -> None:
         raise InvalidInput(f"the {name} index cannot serve text or sparse points; use auto or scan")
     if name != "auto" and not INDEXES[name].serves(metric.power):
         able = ", ".join(other for other, kind in INDEXES.items() if kind.serves(metric.power))
-        raise InvalidInput(
-            f"the {name} index cannot serve the {metric.kind.name} metric; use auto, {able}"
-        )
+        refusal = f"the {name} index cannot serve the {metric.kind.name} metric"
+        raise InvalidInput(f"{refusal}; use auto, {able}")
     for option in EXPERT_SETTINGS:
         if getattr(settings, option) and name not in indexes_with(option):
             owners = " or ".join(indexes_with(option))
             raise InvalidInput(f"{option} is a setting of the {owners} index, and not of {name}")
 
 
-def choose_index(settings: Settings, points: PointSet) -> Recipe:
+def choose_index(settings: Settings, points: PointSet) -> IndexSpec:
     """The index and device. A model moved to a machine that lacks its own gets what is there."""
     name, device = settings.index, settings.device
     if not isinstance(points, Points):
-        return Recipe("scan")
+        return IndexSpec("scan")
     few = points.metric.vector_width(points.dimensions) <= _FEW
     if name == "auto" and device == "auto":
         wants_gpu = not few and points.size >= _GPU_VALUES
@@ -53,43 +52,43 @@ def choose_index(settings: Settings, points: PointSet) -> Recipe:
         wants_gpu = name in ("auto", "torch") and device != "cpu"
     device = "cuda" if device == "auto" else device
     if wants_gpu and INDEXES["torch"].serves(points.metric.power) and devices.usable(device):
-        return Recipe("torch", device)
+        return IndexSpec("torch", device)
     if name == "auto" or (name == "torch" and not devices.has_torch()):
         name = "kdtree" if few and points.metric.power not in (0, *NORMS) else "scan"
     size = sum(getattr(settings, setting.name) for setting in INDEXES[name].settings[:1])
-    return Recipe(name, size=size, approximate=settings.recall < 1)
+    return IndexSpec(name, size=size, approximate=settings.recall < 1)
 
 
-def recipes(settings: Settings, points: PointSet) -> tuple[Recipe, Recipe | None]:
+def index_specs(settings: Settings, points: PointSet) -> tuple[IndexSpec, IndexSpec | None]:
     """The exact index, and any separate approximate one."""
     chosen = choose_index(settings, points)
-    return (chosen, None) if INDEXES[chosen.name].exact else (Recipe("scan"), chosen)
+    return (chosen, None) if INDEXES[chosen.name].exact else (IndexSpec("scan"), chosen)
 
 
 def index_cache_key(settings: Settings, points: PointSet) -> str:
-    """A saved index is used only where this is unchanged: same recipe, kernels and library."""
-    recipe = choose_index(settings, points)
-    library = importlib.import_module(INDEXES[recipe.name].library)
-    return f"{recipe} {BUILD} {library.__version__}"
+    """A saved index is used only where this is unchanged: same spec, kernels and library."""
+    spec = choose_index(settings, points)
+    library = importlib.import_module(INDEXES[spec.name].library)
+    return f"{spec} {BUILD} {library.__version__}"
 
 
-def _factory(recipe: Recipe) -> Callable[..., object]:
-    module, name = INDEXES[recipe.name].factory.rsplit(".", 1)
+def _factory(spec: IndexSpec) -> Callable[..., object]:
+    module, name = INDEXES[spec.name].factory.rsplit(".", 1)
     return getattr(importlib.import_module(f"{__name__}.{module}"), name)  # type: ignore[no-any-return]
 
 
 def build[P: PointSet](
-    recipe: Recipe, vectors: P, saved: IndexState | None = None
+    spec: IndexSpec, vectors: P, saved: IndexState | None = None
 ) -> Index[P] | None:
     """None where no index helps under this metric, and every row is refined."""
-    index = _factory(recipe)(vectors, recipe, saved)
+    index = _factory(spec)(vectors, spec, saved)
     assert index is None or isinstance(index, Index)
     return index
 
 
 def build_approximate(
-    recipe: Recipe, vectors: Points, saved: IndexState | None, held_out: Array
-) -> Rough:
-    index = _factory(recipe)(vectors, recipe, saved, held_out)
-    assert isinstance(index, Rough)
+    spec: IndexSpec, vectors: Points, saved: IndexState | None, held_out: Array
+) -> ApproximateIndex:
+    index = _factory(spec)(vectors, spec, saved, held_out)
+    assert isinstance(index, ApproximateIndex)
     return index

@@ -1,7 +1,7 @@
-"""What every index promises."""
+"""The interfaces of exact and approximate indexes, and the candidates that they return."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -12,8 +12,8 @@ from knnd.values import Array
 from knnd_server.search.points import Points, PointSet, frozen
 
 IndexState = dict[str, Array]
-Effort = tuple[float, ...]
-"""How hard an approximate index looks. What the numbers mean is its own affair."""
+SearchParams = tuple[float, ...]
+"""An approximate index's own numbers that trade speed for recall, such as nprobe or efSearch."""
 EVERY_ROW = frozen(np.empty(0, np.bool_))
 ANY_DISTANCE = np.empty(0)
 _NO_BOUNDS = np.empty((1, 0), np.float32)
@@ -36,8 +36,7 @@ class Candidates:
     bounds: Array = field(default_factory=lambda: _NO_BOUNDS)
     """Optional float32 [query, width] lower bounds, ascending, that let refining stop early."""
     order: Array = field(default_factory=lambda: _ANY_ORDER)
-    """Optional int32: the queries with similar ones together, so that refining finds rows cached.
-    """
+    """Optional int32: similar queries side by side, so that refining finds rows in the cache."""
 
     def __getitem__(self, queries: slice) -> "Candidates":
         bounds = self.bounds[queries] if self.bounds.size else _NO_BOUNDS
@@ -76,26 +75,26 @@ class Candidates:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class IndexSpec:
     """Which index to build, and where."""
 
     name: str
     device: str = "cpu"
     size: int = 0
-    """The expert setting that shapes an approximate index: bits, links or cells. 0 chooses it."""
+    """The expert setting that shapes an approximate index: bits, links or lists. 0 chooses it."""
     approximate: bool = False
     """Whether its model approximates unless told otherwise."""
 
 
 class Index[Queries: PointSet](ABC):
-    """Proposes candidates among a fixed set of plain points. Safe to call from many threads.
+    """Proposes candidates among a fixed set of vectors. Safe to call from many threads.
 
-    Each is made from `(points, recipe, saved)`, where `saved` is what `state` returned, or None.
+    Each is made from `(points, spec, saved)`, where `saved` is what `state` returned, or None.
     """
 
-    block = 2048
+    max_batch = 2048
     """The most queries to pass in one call."""
-    room = 1 << 21
+    max_candidates = 1 << 21
     """The most candidates to ask for in one call, over all of its queries."""
     own_threads = False
     """Whether one call already keeps all cores, or a whole device, busy."""
@@ -119,7 +118,7 @@ class Index[Queries: PointSet](ABC):
         """How many candidates to ask for first, when this share of the rows is allowed."""
         return k + 4 + k // 4
 
-    def narrowed(self, allowed: Array, passing: int, queries: int) -> Self | None:
+    def filtered(self, allowed: Array, passing: int, queries: int) -> Self | None:
         """An index of only the `passing` allowed rows, where this many queries would repay it."""
         return None
 
@@ -128,55 +127,36 @@ class Index[Queries: PointSet](ABC):
         return None
 
 
-class Rough(ABC):
+class ApproximateIndex(ABC):
     """An index that can trade recall for speed."""
 
     needs_held_out = False
-    """Whether masking the rows that calibrate it is not enough, so that it is built without them.
-    """
+    """Whether it must be built without the rows that tune its recall, as masking them won't do."""
 
     @abstractmethod
-    def ladders(self, k: int) -> list[list[Effort]]:
-        """Runs of efforts, each from the cheapest on, along which recall rises."""
+    def sweeps(self, k: int) -> list[list[SearchParams]]:
+        """Sequences of parameters, each from the cheapest on, along which recall rises."""
 
     @abstractmethod
-    def at(self, effort: Effort, k: int) -> Index[Points]:
-        """An index whose floors are infinite: what it leaves out is simply given up."""
+    def at(self, params: SearchParams, k: int) -> Index[Points]:
+        """This index at fixed parameters. Its floors are infinite, so no search is widened."""
 
     @abstractmethod
     def state(self) -> IndexState: ...
 
-    def pinned(self, k: int, settings: Settings) -> Effort | None:
-        """The effort that expert settings name, if they do."""
+    def expert_params(self, k: int, settings: Settings) -> SearchParams | None:
+        """Those that expert settings fix, if they do."""
         return None
 
-    def complete(self, points: Points) -> None:  # noqa: B027
+    def add_held_out(self, points: Points) -> None:  # noqa: B027
         """Takes in the rows that it was built without."""
 
 
-class Approximation(Index[Points]):
-    """A rough index at one effort."""
-
-    def __init__(
-        self, width: int, propose: Callable[[Points, int, Array], Candidates], block: int = 2048
-    ) -> None:
-        self._width, self._propose, self.block = width, propose, block
-
-    def width(self, k: int, share: float) -> int:
-        return self._width
-
-    def candidates(self, queries: Points, k: int, width: int, allowed: Array) -> Candidates:
-        return self._propose(queries, width, allowed)
-
-
-class Screen(Index[Points]):
+class PruningIndex(Index[Points]):
     """An index that bounds each distance, and returns only the candidates that it must."""
 
     prunes = True
 
     @staticmethod
-    def first_width(k: int) -> int:
+    def width(k: int, share: float = 1.0) -> int:
         return 16 * k + 240  # room costs nothing until it is used
-
-    def width(self, k: int, share: float) -> int:
-        return self.first_width(k)

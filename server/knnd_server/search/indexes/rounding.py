@@ -2,7 +2,7 @@
 
 Such an index returns the rows with the lowest computed distances, so every row left out has a
 computed distance of at least the last one's. Undoing the worst possible rounding turns that into a
-floor on true distances. All lengths here are in the index's frame.
+floor on true distances. All lengths here are between scaled vectors.
 """
 
 import math
@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from knnd.values import Array
-from knnd_server.search.kernels.placing import FAR
+from knnd_server.search.kernels.scaling import FAR
 
 FLOAT32 = 2.0**-24
 _UNDERFLOW = 1e-30
@@ -31,15 +31,10 @@ def l2_floors(last: Array, squares: Array, error: float, lost: float = _UNDERFLO
 
 
 def direct_floors(last: Array, squares: Array, dimensions: int, power: float) -> Array:
-    """From the last distance by float32 differences.
-
-    Narrowing moved q and x by FLOAT32 of their size.
-    """
+    """From the last distance by float32 differences. Casting moved q and x by FLOAT32 of each."""
     sizes = np.sqrt(squares * (dimensions if power == 1 else 1))
-    floors = (last - 2.02 * FLOAT32 * sizes - math.sqrt(_UNDERFLOW)) / (
-        1 + float32_error(dimensions)
-    )
-    return np.where(squares < FAR * FAR, floors, 0.0)
+    least = last - 2.02 * FLOAT32 * sizes - math.sqrt(_UNDERFLOW)
+    return np.where(squares < FAR * FAR, least / (1 + float32_error(dimensions)), 0.0)
 
 
 def down(bounds: Array) -> Array:

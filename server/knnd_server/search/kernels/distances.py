@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 from knnd.settings import EARTH_RADIUS
 from knnd.values import Array
 from knnd_server.search.kernels.jit import inlined, inner, kernel
-from knnd_server.search.kernels.vectors import F64, I8, I32, Emitter, emitted, vector
+from knnd_server.search.kernels.simd import F64, I8, I32, Emitter, emitted, vector
 
 FORMULAS = "euclidean", "cosine", "manhattan", "chebyshev", "minkowski", "hamming", "haversine"
 """The metrics that `distance` computes. A metric's code is its place here."""
@@ -60,9 +60,8 @@ def _reduction(term: str, divided: bool = False) -> Any:
             totals[0] = combine(emit, totals[0], value)
         total = totals[0]
         while (half := total.type.count // 2) > 0:
-            total = combine(
-                emit, emit.pick(total, range(half)), emit.pick(total, range(half, 2 * half))
-            )
+            low, high = emit.pick(total, range(half)), emit.pick(total, range(half, 2 * half))
+            total = combine(emit, low, high)
         return emit.ir.extract_element(total, I32(0))
 
     def typed(_: Any, query: Any, row: Any, ahead: Any, runs: Any, divisor: Any) -> Any:

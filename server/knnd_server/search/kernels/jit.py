@@ -9,13 +9,14 @@ from typing import Any, cast
 import numba
 from numba.core import caching, runtime
 
-from knnd_server.search.kernels.forms import FORM
+from knnd_server.search.kernels.isa import ISA
 
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-BUILD = f"{zlib.crc32(_SOURCES + FORM.name.encode()):08x}"
-"""Identifies these kernels, in this form."""
+_PLACES = "kernels/*.py", "indexes/*/kernels.py", "indexes/*/kernels/*.py"
+SOURCES = sorted(path for place in _PLACES for path in Path(__file__).parents[1].glob(place))
+BUILD = f"{zlib.crc32(b''.join(map(Path.read_bytes, SOURCES)) + ISA.name.encode()):08x}"
+"""Identifies these kernels, in this instruction set. A kernel elsewhere must call only these."""
 
-# Sums may be reordered, so that they vectorise. Only for finite values in the screens.
+# Sums may be reordered, so that they vectorise. Only for finite values in pruning.
 _RELAXED = {"reassoc", "contract", "nsz", "nnan"}
 _COMMON = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _INNER = _COMMON | {"_nrt": False, "no_cpython_wrapper": True}

@@ -1,4 +1,4 @@
-"""The one step that turns candidates into neighbours."""
+"""The refine step: re-ranks candidates by true distance, and checks them against the floor."""
 
 import math
 from typing import Any
@@ -12,8 +12,8 @@ from knnd.values import Array
 from knnd_server.search.kernels import heaps
 from knnd_server.search.kernels.distances import COSINE, HAVERSINE, KernelMetric, distance
 from knnd_server.search.kernels.jit import INLINED, inlined, inner, kernel
+from knnd_server.search.kernels.simd import prefetch
 from knnd_server.search.kernels.sparse import sparse_distance
-from knnd_server.search.kernels.vectors import prefetch
 
 # Covers the rounding of a true distance itself, so that a tie is never taken for a clear gap.
 _MARGIN = 1 + 1e-9
@@ -73,23 +73,18 @@ def _load(metric: Any, queries: Any, lengths: Any, q: Any, out: Any) -> Any:
             for column in range(queries.shape[1] - len(metric.weights)):
                 out[column] /= lengths[q]
 
-    return (
-        dense if isinstance(queries, types.Array) else lambda metric, queries, lengths, q, out: None
-    )
+    is_dense = isinstance(queries, types.Array)
+    return dense if is_dense else lambda metric, queries, lengths, q, out: None
 
 
 @overload(measure, jit_options=INLINED, strict=False)  # type: ignore[untyped-decorator]
 def _measure(metric: Any, batch: Any, stored: Any, row: Any, ahead: Any, limit: Any) -> Any:
-    def dense(
-        metric: KernelMetric, batch: Any, stored: Any, row: Any, ahead: Any, limit: float
-    ) -> float:
+    def dense(metric: Any, batch: Any, stored: Any, row: Any, ahead: Any, limit: float) -> float:
         (_, query_lengths, q, query), (points, lengths) = batch, stored
         own, other = (query_lengths[q], lengths[row]) if metric.code == COSINE else (1.0, 1.0)
         return distance(metric, query, own, points[row], other, points[ahead], limit)
 
-    def sparse(
-        metric: KernelMetric, batch: Any, stored: Any, row: Any, ahead: Any, limit: float
-    ) -> float:
+    def sparse(metric: Any, batch: Any, stored: Any, row: Any, ahead: Any, limit: float) -> float:
         return sparse_distance(metric, batch[0], batch[2], stored[0], row)
 
     return dense if isinstance(stored[0], types.Array) else sparse
@@ -188,6 +183,5 @@ def refine(
     """
     unsettled = np.empty(len(rows), np.int64)
     out = rows, distances, unsettled, np.empty(columns)
-    return unsettled[
-        : _refine_each(KernelMetric(*fields), stored, batch, proposed, allowed, within, out)
-    ]
+    count = _refine_each(KernelMetric(*fields), stored, batch, proposed, allowed, within, out)
+    return unsettled[:count]

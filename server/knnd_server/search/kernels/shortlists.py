@@ -1,8 +1,8 @@
-"""What a screen remembers for each query: the points that it could not metric out.
+"""Each query's top-k state while pruning: its radius, and the candidates not yet ruled out.
 
 Most of a short search is spent here, on comparisons that no CPU can predict, so bounds are compared
-many at a time, and seldom branched on. Lists hold the bits of float32 values that are not negative,
-which sort as the values do.
+many at a time, and seldom branched on. They are held as the bits of float32 values that are not
+negative, which sort as the values do.
 """
 
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 
 from knnd.values import Array
 from knnd_server.search.kernels.jit import inlined, inner, kernel
-from knnd_server.search.kernels.vectors import F32, I32, I64, Emitter, emitted, vector
+from knnd_server.search.kernels.simd import F32, I32, I64, Emitter, emitted, vector
 
 OPEN = 1e18
 """The radius before k points are known: past every distance, yet float32 can square it."""
@@ -32,20 +32,20 @@ class Shortlists(NamedTuple):
     width: int
     rows: Array
     lowers: Array
-    """Candidates and their lower bounds, in no order until the lists are closed. [query, place]."""
+    """Candidates and their lower bounds, in no order until they are closed. [query, place]."""
     uppers: Array
     """Up to a k of 16, the lowest upper bounds, in order down the columns of a 4 x 4 square, which
     makes for few shuffles. Past that, each candidate's.
     """
     sizes: Array
     due: Array
-    """The size at which a list is next thinned."""
+    """The size at which a shortlist is next thinned."""
     radii: Array
     """A point whose lower bound is past this is of no use to the query."""
     floors: Array
-    """Once a list is closed, no point that it leaves out is nearer than this."""
+    """Once a shortlist is closed, no point that it leaves out is nearer than this."""
     offered: Array
-    """Where a screen puts the lower bounds of an offer, and OFFERED places on, the upper ones."""
+    """Where a kernel puts the lower bounds of an offer, and OFFERED places on, the upper ones."""
     spare: Array
 
 
@@ -65,7 +65,7 @@ def _appending(in_order: bool) -> Any:
     def body(emit: Emitter, own: Any, size: Any, rows: Any, offered: Any, mask: Any) -> Any:
         op, (own_rows, lowers, uppers) = emit.ir, own
         four = vector(I32, 4)
-        start = [emit.load(uppers, at, kind=four) for at in range(0, _RUN * in_order, 4)]
+        start = [emit.load(uppers, at, kind=four) for at in range(0, _RUN, 4) if in_order]
         with emit.each_bit(mask, [size, *start]) as (lane, state):
             at, *old = state
             emit.store(emit.load(rows, lane), own_rows, at)
@@ -125,18 +125,16 @@ def _pad(keys: Array, size: int) -> None:
 
 
 @kernel
-def open_lists(count: int, k: int, width: int) -> Shortlists:
-    room = width + OFFERED + _RUN
+def open_all(count: int, k: int, width: int) -> Shortlists:
+    room, few = width + OFFERED + _RUN, k <= _RUN
     return Shortlists(
         k,
         width,
         np.empty((count, room), np.int32),
         np.empty((count, room), np.float32),
-        np.full((count, _RUN), _OPEN_BITS, np.int32)
-        if k <= _RUN
-        else np.empty((count, room), np.int32),
+        np.full((count, _RUN), _OPEN_BITS, np.int32) if few else np.empty((count, room), np.int32),
         np.zeros(count, np.int64),
-        np.full(count, width if k <= _RUN else min(k, width)),
+        np.full(count, width if few else min(k, width)),
         np.full(count, OPEN, np.float32),
         np.empty(count),
         np.empty(2 * OFFERED, np.float32),
@@ -247,7 +245,7 @@ def offer(lists: Shortlists, q: int, rows: Array, mask: Any, allowed: Array) -> 
 
 
 @inlined
-def close_list(lists: Shortlists, q: int) -> None:
-    """Leaves a list sorted by lower bound and ended by -1, and states its floor."""
+def close(lists: Shortlists, q: int) -> None:
+    """Leaves a shortlist sorted by lower bound and ended by -1, and states its floor."""
     lists.rows[q, _thin(lists, q, lists.width, np.bool_(True))] = -1
     lists.floors[q] = lists.radii[q] if lists.radii[q] < np.float32(OPEN) else 0.0

@@ -1,3 +1,5 @@
-"""The `torch` index. `index` spreads the points over devices in `slabs`; each slab is searched by
-`fused`, around the Triton `kernel`, or else by `plain` PyTorch. `trust` decides between them.
+"""The `torch` index: exact brute force on GPUs.
+
+`index` spreads the points over `devices`, in `chunks`. `fused` searches a chunk with the Triton
+`kernel`, if that passes its `self_check`. Otherwise `brute_force` does, in plain PyTorch.
 """

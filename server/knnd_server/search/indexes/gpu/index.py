@@ -12,10 +12,11 @@ import torch
 
 from knnd.errors import Overloaded
 from knnd.values import Array
-from knnd_server.search.indexes.base import Candidates, IndexState, Recipe, Screen
-from knnd_server.search.indexes.gpu import plain, trust
-from knnd_server.search.indexes.gpu.slabs import PADDING, Slab, streamed, upload
-from knnd_server.search.points import Frame, Points
+from knnd_server.search.indexes.base import Candidates, IndexSpec, IndexState, PruningIndex
+from knnd_server.search.indexes.gpu import brute_force, self_check
+from knnd_server.search.indexes.gpu.brute_force import Batch
+from knnd_server.search.indexes.gpu.chunks import PADDING, Chunk, streamed, upload
+from knnd_server.search.points import Points, Scaler
 from knnd_server.search.threads import POOL
 
 _log = logging.getLogger(__name__)
@@ -39,107 +40,92 @@ class Device:
             return [cls(torch.device("cpu"), 1 << 62, 1 << 26, fused=False)]
         numbers = [int(name[5:])] if ":" in name else range(torch.cuda.device_count())
         free = {torch.device("cuda", n): torch.cuda.mem_get_info(n)[0] for n in numbers}
-        return [
-            cls(gpu, size * 6 // 10, min(size // 8, 1 << 32), fused=True)
-            for gpu, size in free.items()
-        ]
+        return [cls(gpu, n * 6 // 10, min(n // 8, 1 << 32), fused=True) for gpu, n in free.items()]
 
 
-def _slab(points: Points, frame: Frame, rows: Array) -> Slab:
+def _chunk(points: Points, scaler: Scaler, rows: Array) -> Chunk:
     values = np.zeros((len(rows) + -len(rows) % PADDING, points.dimensions), np.float32)
     squares = np.full(len(values), np.inf, np.float32)
 
     def fill(block: slice) -> None:
-        values[block], squares[block] = frame.place(points[rows[block]])
+        values[block], squares[block] = scaler.transform(points[rows[block]])
 
-    POOL.map_blocks(fill, len(rows), points.block)
+    POOL.map_blocks(fill, len(rows), points.chunk_rows)
     padded = np.pad(rows.astype(np.int32), (0, len(values) - len(rows)))
-    return Slab(*map(torch.from_numpy, (padded, values, squares)))
+    return Chunk(*map(torch.from_numpy, (padded, values, squares)))
 
 
-class _Share:
+class _DevicePoints:
     """One device's points: as many as fit stay on it, and the rest stream through."""
 
-    def __init__(self, device: Device, points: Points, frame: Frame, rows: Array) -> None:
+    def __init__(self, device: Device, points: Points, scaler: Scaler, rows: Array) -> None:
         self._where, self._work_bytes = device.where, device.work_bytes
         self._row_bytes = 6 * points.dimensions + 136
         self._lock = threading.Lock()
-        self._resident: list[Slab] = []
-        self._streamed: list[Slab] = []
+        self._resident: list[Chunk] = []
+        self._streamed: list[Chunk] = []
         with self._selected():
             wanted = device.fused and points.metric.power == 2
-            self._fused = wanted and trust.kernel_works(self._where, points.dimensions)
-            room, step = device.resident_bytes, self._slab_rows(device.work_bytes * 2)
+            self._fused = wanted and self_check.kernel_works(self._where, points.dimensions)
+            room, step = device.resident_bytes, self._chunk_rows(device.work_bytes * 2)
             for first in range(0, len(rows), step):
-                slab = _slab(points, frame, rows[first : first + step])
-                room -= len(slab) * self._row_bytes
+                chunk = _chunk(points, scaler, rows[first : first + step])
+                room -= len(chunk) * self._row_bytes
                 try:
                     if room >= 0:
-                        moved = slab.to(self._where)
+                        moved = chunk.to(self._where)
                         self._resident.append(moved.with_halves() if self._fused else moved)
                         continue
                 except torch.OutOfMemoryError:
                     room = -1
-                self._streamed.append(slab.on_host(pinned=self._where.type == "cuda"))
+                self._streamed.append(chunk.on_host(pinned=self._where.type == "cuda"))
 
     def _selected(self) -> contextlib.AbstractContextManager[object]:
         """Triton launches on the thread's current device."""
-        return (
-            torch.cuda.device(self._where)
-            if self._where.type == "cuda"
-            else contextlib.nullcontext()
-        )
+        on_gpu = self._where.type == "cuda"
+        return torch.cuda.device(self._where) if on_gpu else contextlib.nullcontext()
 
-    def _slab_rows(self, size: int) -> int:
+    def _chunk_rows(self, size: int) -> int:
         return max(size // self._row_bytes // PADDING, 1) * PADDING
 
     def search(
-        self, placed: Array, squares: Array, power: float, k: int, width: int, allowed: Array
+        self, scaled: Array, squares: Array, power: float, k: int, width: int, allowed: Array
     ) -> Candidates:
         with self._lock, self._selected(), torch.autocast(self._where.type, enabled=False):
             while True:
                 with contextlib.suppress(torch.OutOfMemoryError):
                     mask = upload(allowed.copy(), self._where) if len(allowed) else None
                     step = max(self._work_bytes // (_BYTES_PER_CANDIDATE * width), 1)
-                    spans = (slice(first, first + step) for first in range(0, len(placed), step))
+                    spans = (slice(first, first + step) for first in range(0, len(scaled), step))
+                    wanted = power, k, width, self._work_bytes
                     batches = [
-                        plain.Batch(
-                            upload(placed[s], self._where),
-                            squares[s],
-                            power,
-                            k,
-                            width,
-                            self._work_bytes,
-                        )
-                        for s in spans
+                        Batch(upload(scaled[s], self._where), squares[s], *wanted) for s in spans
                     ]
                     return self._search(batches, mask)
                 self._make_room()
 
-    def _search(self, batches: list[plain.Batch], mask: torch.Tensor | None) -> Candidates:
-        step = self._slab_rows(self._work_bytes // 2)
-        pieces = (
-            slab[at : at + step] for slab in self._streamed for at in range(0, len(slab), step)
-        )
+    def _search(self, batches: list[Batch], mask: torch.Tensor | None) -> Candidates:
+        step = self._chunk_rows(self._work_bytes // 2)
+        pieces = (c[at : at + step] for c in self._streamed for at in range(0, len(c), step))
         found = [
-            Candidates.stack([self._search_slab(slab.only(mask), batch) for batch in batches])
-            for slab in itertools.chain(self._resident, streamed(pieces, self._where))
+            Candidates.stack([self._search_chunk(chunk.only(mask), batch) for batch in batches])
+            for chunk in itertools.chain(self._resident, streamed(pieces, self._where))
         ]
         return Candidates.merge(found, batches[0].width)
 
-    def _search_slab(self, slab: Slab, batch: plain.Batch) -> Candidates:
+    def _search_chunk(self, chunk: Chunk, batch: Batch) -> Candidates:
         # Where widening once has not helped, half precision is too coarse for this query.
-        if self._fused and batch.width <= min(8 * Screen.first_width(batch.k), _FUSED_WIDTH):
+        if self._fused and batch.width <= min(8 * PruningIndex.width(batch.k), _FUSED_WIDTH):
             from knnd_server.search.indexes.gpu import fused
 
             try:
-                return fused.search(slab, batch)
+                return fused.search(chunk, batch)
             except torch.OutOfMemoryError:
                 raise
             except Exception:
                 _log.exception("the Triton kernel failed on %s; using plain PyTorch", self._where)
                 self._fused = False
-        return plain.search(slab, batch)
+        return brute_force.search(chunk, batch)
 
     def _make_room(self) -> None:
         """After running out of memory: work in smaller tiles, and then keep fewer points there."""
@@ -153,35 +139,34 @@ class _Share:
         _log.warning("%s ran out of memory; now working in %d bytes", self._where, self._work_bytes)
 
 
-class TorchIndex(Screen):
+class TorchIndex(PruningIndex):
     own_threads = True
 
     def __init__(
         self,
         points: Points,
-        recipe: Recipe,
+        spec: IndexSpec,
         saved: IndexState | None,
         devices: list[Device] | None = None,
     ) -> None:
-        devices = (devices or Device.named(recipe.device))[: len(points)]
-        self.block = 16384 if devices[0].where.type == "cuda" else 1024
-        self._frame = points.frame
+        devices = (devices or Device.named(spec.device))[: len(points)]
+        self.max_batch = 16384 if devices[0].where.type == "cuda" else 1024
+        self._scaler = points.scaler
         # In random order, any run of rows is a fair sample, and neighbours spread over the lists.
         shuffled = np.array_split(np.random.default_rng(0).permutation(len(points)), len(devices))
-        self._shares = [
-            _Share(d, points, self._frame, r) for d, r in zip(devices, shuffled, strict=True)
-        ]
+        pairs = zip(devices, shuffled, strict=True)
+        self._devices = [_DevicePoints(each, points, self._scaler, rows) for each, rows in pairs]
 
     def candidates(self, queries: Points, k: int, width: int, allowed: Array) -> Candidates:
-        placed, squares = self._frame.place(queries)
+        scaled, squares = self._scaler.transform(queries)
 
-        def search(share: _Share) -> Candidates:
-            return share.search(placed, squares, queries.metric.power, k, width, allowed)
+        def search(part: _DevicePoints) -> Candidates:
+            return part.search(scaled, squares, queries.metric.power, k, width, allowed)
 
-        if len(self._shares) == 1:
-            found = [search(self._shares[0])]
+        if len(self._devices) == 1:
+            found = [search(self._devices[0])]
         else:
-            with ThreadPoolExecutor(len(self._shares)) as threads:
-                found = list(threads.map(search, self._shares))
+            with ThreadPoolExecutor(len(self._devices)) as threads:
+                found = list(threads.map(search, self._devices))
         merged = Candidates.merge(found, width)
-        return Candidates(merged.rows, merged.floors, 1 / self._frame.scale, merged.bounds)
+        return Candidates(merged.rows, merged.floors, 1 / self._scaler.scale, merged.bounds)

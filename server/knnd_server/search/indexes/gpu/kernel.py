@@ -21,7 +21,7 @@ LAUNCHES = {16: {"num_warps": 4, "num_stages": 3}, 128: {"num_warps": 8, "num_st
 
 
 @triton.jit(do_not_specialize=["query_count", "tiles", "room"])  # type: ignore[untyped-decorator]
-def screen(  # type: ignore[no-untyped-def]
+def score_tiles(  # type: ignore[no-untyped-def]
     queries,  # float16 [queries padded to whole blocks, COLUMNS]
     factors,  # float32 [padded queries]: turns a product of codes into -2 q.x
     thresholds,  # float32 [padded queries]
@@ -60,9 +60,8 @@ def screen(  # type: ignore[no-untyped-def]
             product = tl.dot(left, right, product)
         scores = product * factor + tl.load(squares + columns)[None, :]
         if COLLECT:
-            bits = tl.sum(
-                tl.reshape(tl.where(scores <= threshold, bit, 0), (QUERIES, WORDS, 32)), 2
-            )
+            passed = tl.where(scores <= threshold, bit, 0)
+            bits = tl.sum(tl.reshape(passed, (QUERIES, WORDS, 32)), 2)
             number = (tile * WORDS + words[None, :]).to(tl.int64)
             entry = (number << 32) | (bits.to(tl.int64) & 0xFFFFFFFF)
             place = (own * WORDS + words[None, :]) * room + length

@@ -1,0 +1,1 @@
+"""An inverted index, with postings for each column: the `scan` index for sparse rows."""

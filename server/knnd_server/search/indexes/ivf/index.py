@@ -1,0 +1,107 @@
+"""The IVF scan as an index: exact by default, and approximate at given search parameters."""
+
+import copy
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from knnd.values import Array
+from knnd_server.search.indexes import base
+from knnd_server.search.indexes.base import Candidates, IndexSpec, IndexState, SearchParams
+from knnd_server.search.indexes.ivf.build import build_tiles, filtered
+from knnd_server.search.indexes.ivf.kernels.queries import Matrices
+from knnd_server.search.indexes.ivf.kernels.scan import scan
+from knnd_server.search.indexes.ivf.kernels.tiles import TILE, Tiles
+from knnd_server.search.indexes.ivf.pca import blocks_for
+from knnd_server.search.points import Points, Scaler
+
+_WORTH_FILTERING = 128  # queries
+# Each sweep scales the tails and the quantisation errors by a fraction, and multiplies the blocks
+# that hold a share of the variance: at least the centroids' share. Its levels prune with a larger
+# and larger fraction of each list's radius, trading speed for recall.
+_SWEEPS = (
+    (0.24, 0.1, 0.9),
+    (0.34, 0.1, 0.92),
+    (0.48, 0.1, 0.96),
+    (0.6, 0.15, 0.98),
+    (0.75, 0.25, 1.0),
+)
+_RADII = [step / 100 for step in (*range(-40, -20, 4), *range(-20, 20), *range(20, 100, 4))]
+
+
+class IvfScanIndex(base.PruningIndex, base.ApproximateIndex):
+    """Approximate search is the same scan, with each term of its bound scaled down."""
+
+    max_batch = 8192
+
+    def __init__(self, points: Points, spec: IndexSpec, saved: IndexState | None) -> None:
+        if saved is None:
+            self._scaler = points.scaler
+            # Small lists waste slots, but let approximate search skip more.
+            factor, least = (1.7, 96) if spec.approximate else (0.9, 6 * TILE)
+            nlist = min(round(factor * math.sqrt(len(points))), len(points) // least)
+            self.tiles, self._matrices, self._basis_shares = build_tiles(points, nlist)
+        else:
+            self._scaler = Scaler(np.array(saved["centre"]), saved["scale"].item())
+            fields = (saved[name] for name in Tiles._fields)
+            self.tiles = Tiles(*(a if a.ndim else a.item() for a in fields))  # type: ignore[arg-type]
+            self._matrices = Matrices(*(saved[name] for name in Matrices._fields))
+            self._basis_shares = saved["shares"]
+        self._exact: SearchParams = 1.0, 1.0, 1.0, len(self.tiles.edges) - 1
+
+    def candidates(
+        self,
+        queries: Points,
+        k: int,
+        width: int,
+        allowed: Array,
+        radii: Array = base.ANY_DISTANCE,
+        params: SearchParams = (),
+    ) -> Candidates:
+        fields, scaler = (tuple(self.tiles), tuple(self._matrices)), self._scaler
+        rows, bounds, floors, order = scan(
+            fields, params or self._exact, scaler.operand, queries.operand, k, width, allowed, radii
+        )
+        if params:
+            floors[:] = np.inf
+        return Candidates(rows, floors, 1 / scaler.scale, bounds, order)
+
+    def candidates_within(
+        self, queries: Points, k: int, width: int, allowed: Array, radii: Array
+    ) -> Candidates:
+        with np.errstate(over="ignore"):
+            return self.candidates(queries, k, width, allowed, radii * self._scaler.scale)
+
+    def filtered(self, allowed: Array, passing: int, queries: int) -> Self | None:
+        if queries < _WORTH_FILTERING:
+            return None
+        few = copy.copy(self)
+        few.tiles = filtered(self.tiles, allowed)
+        return few
+
+    def sweeps(self, k: int) -> list[list[SearchParams]]:
+        fixed = ((*rest, blocks_for(self._basis_shares, variance)) for *rest, variance in _SWEEPS)
+        return [[(radius, *rest) for radius in _RADII] for rest in fixed]
+
+    def at(self, params: SearchParams, k: int) -> base.Index[Points]:
+        return _AtParams(self, params)
+
+    def state(self) -> IndexState:
+        fields = self.tiles._asdict() | self._matrices._asdict() | vars(self._scaler)
+        fields["shares"] = self._basis_shares
+        return {name: np.asarray(value) for name, value in fields.items()}
+
+
+@dataclass
+class _AtParams(base.Index[Points]):
+    index: IvfScanIndex
+    params: SearchParams
+    max_batch = IvfScanIndex.max_batch
+
+    def width(self, k: int, share: float) -> int:
+        return 6 * k + 100
+
+    def candidates(self, queries: Points, k: int, width: int, allowed: Array) -> Candidates:
+        return self.index.candidates(queries, k, width, allowed, base.ANY_DISTANCE, self.params)

@@ -1,0 +1,1 @@
+"""Brute force on a uniform 8-bit grid, with error bounds: the `scan` index under L1."""
