@@ -17,9 +17,9 @@ def free_port():
 
 
 @contextlib.contextmanager
-def serving(directory, *flags, port=0, **options):
+def serving(directory, *flags, port=0, launcher=(), **options):
     """Yields the process of `knnd serve`, with its `address`."""
-    arguments = command("serve", "--port", port, "--data-dir", directory, *flags)
+    arguments = [*launcher, *command("serve", "--port", port, "--data-dir", directory, *flags)]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, **options) as process:
         try:
             process.address = process.stdout.readline().split()[-1]
@@ -34,3 +34,11 @@ def eventually(condition, seconds=60):
         assert time.monotonic() < deadline, "it never came true"
         time.sleep(0.02)
     return result
+
+
+def holding(directory, secret):
+    """The files that have some text or bytes in them."""
+    secret = secret.encode() if isinstance(secret, str) else secret
+    while True:
+        with contextlib.suppress(FileNotFoundError):  # a compaction removed one meanwhile
+            return [p for p in directory.rglob("*") if p.is_file() and secret in p.read_bytes()]

@@ -89,8 +89,19 @@ class BaseClient[Handle: BaseModel]:
         return single(m.DELETE_MODEL, m.ModelRequest(_named(name)), lambda _: None)
 
     @operation
+    def recover(self, /, name: str) -> Call[int]:
+        """Serves a model whose log is damaged, giving up the writes that the log has lost.
+
+        Returns how many acknowledged commits those were.
+        """
+        return single(m.RECOVER_MODEL, m.ModelRequest(_named(name)), lambda r: r.lost_commits)
+
+    @operation
     def backup(self, /, directory: str | os.PathLike[str]) -> Call[None]:
-        """Copies every model into a new data directory on this machine."""
+        """Copies every model into a new data directory on this machine.
+
+        If some cannot be copied, the others still are, and the error then names them.
+        """
         return Call(m.BACKUP, m.Empty(), lambda replies: write_backup(replies, directory))
 
 

@@ -197,6 +197,12 @@ class GetPointsResponse:
 
 
 @dataclass(frozen=True)
+class RecoverModelResponse:
+    info: ModelInfo
+    lost_commits: int = 0
+
+
+@dataclass(frozen=True)
 class BackupResponse:
     path: str = ""
     data: bytes = b""
@@ -327,6 +333,7 @@ UPSERT_POINTS = Rpc(
 DELETE_POINTS = Rpc("DeletePoints", DeletePointsRequest, DeletePointsResponse, "ids", writes=True)
 GET_POINTS = Rpc("GetPoints", GetPointsRequest, GetPointsResponse, "ids", slow=True)
 COMPACT_MODEL = Rpc("CompactModel", ModelRequest, Empty, writes=True, slow=True)
+RECOVER_MODEL = Rpc("RecoverModel", ModelRequest, RecoverModelResponse, writes=True, slow=True)
 BACKUP = Rpc("Backup", Empty, BackupResponse, slow=True)
 COPY_MODEL = Rpc("CopyModel", CopyModelRequest, CopyModelResponse, writes=True, slow=True)
 EVALUATE = Rpc("Evaluate", EvaluateRequest, Evaluation, "rows", slow=True)

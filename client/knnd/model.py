@@ -273,7 +273,10 @@ class BaseModel:
         ids: Any = None,
         tags: Any = None,
     ) -> Call[Array]:
-        """Adds points, or overwrites those whose ids exist. Returns the ids, once durable."""
+        """Adds points, or overwrites those whose ids exist. Returns the ids, once durable.
+
+        An overwritten point keeps the tags that are not named here. None clears one.
+        """
         rows = inputs.as_rows(X, labels=labels, targets=targets, ids=ids, tags=tags)
 
         def finish(reply: m.UpsertPointsResponse) -> Array:

@@ -19,7 +19,8 @@ from knnd_cli.terminal import printable
 # For each panel of the help: its commands, and the module of `knnd_cli.commands` that has each.
 COMMANDS = {
     "Start here": {"demo": "serving", "serve": "serving", "fit": "models", "predict": "scoring"},
-    "Models": dict.fromkeys(["models", "info", "drop", "backup"], "models") | {"health": "serving"},
+    "Models": dict.fromkeys(["models", "info", "drop", "backup", "recover"], "models")
+    | {"health": "serving"},
     "Points": {"neighbors": "scoring"}
     | dict.fromkeys(["upsert", "delete", "get", "compact"], "points"),
     "Know a model": {"evaluate": "insight", "loadtest": "loadtest"}

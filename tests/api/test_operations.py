@@ -33,6 +33,7 @@ CHANGING = {
     "UpsertPoints",
     "DeletePoints",
     "CompactModel",
+    "RecoverModel",
     "CopyModel",
     "Calibrate",
 }
@@ -202,7 +203,7 @@ def test_the_memory_limit_is_checked_before_allocating(serve):
             client.fit("m", np.zeros((10_000, 200)))
         client.fit("m", np.zeros((10_000, 50)))
         with pytest.raises(knnd.Full, match="--max-memory"):
-            client.fit("other", np.zeros((10_000, 50)))
+            client.model("m").upsert(np.zeros((10_000, 50)))
         client.drop("m")
         assert client.fit("other", np.zeros((10_000, 50))).info().count == 10_000
 

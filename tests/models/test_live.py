@@ -15,7 +15,7 @@ from knnd._transport.batcher import Batcher
 from knnd.settings import APPROXIMATE_ONLY
 from knnd_server.models import compaction
 from knnd_server.storage import log
-from processes import eventually
+from processes import eventually, holding
 
 LARGE = [2**53, 2**53 + 1]
 
@@ -234,21 +234,13 @@ def test_deleted_points_leave_the_disk_by_themselves(tmp_path, monkeypatch):
     monkeypatch.setattr(compaction, "_QUIET", 0.1)
     monkeypatch.setattr(compaction, "_CHECKPOINT_AGE", 0.1)
 
-    def on_disk(secret):
-        try:
-            return any(
-                secret in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()
-            )
-        except FileNotFoundError:
-            return True
-
     with knnd.embedded(tmp_path) as client:
         model = client.fit("m", line(600), tags={"note": ["fitted secret"] + ["plain"] * 599})
         model.upsert([[1]], tags={"note": ["logged secret"]})
-        assert on_disk(b"fitted secret") and on_disk(b"logged secret")
+        assert holding(tmp_path, "fitted secret") and holding(tmp_path, "logged secret")
         model.delete([0, 600])
         revision = model.info().revision
-        eventually(lambda: not on_disk(b" secret"))
+        eventually(lambda: not holding(tmp_path, " secret"))
         assert model.info().revision == revision and model.info().count == 599
 
 

@@ -35,8 +35,8 @@ class Machine(RuleBasedStateMachine):
         for key, *row in zip(
             ids, points, labels, tags if seed % 4 else [None] * count, strict=True
         ):
-            self.stored.pop(key, None)  # an overwrite moves to the end
-            self.stored[key] = row
+            old = self.stored.pop(key, None)  # an overwrite moves to the end, and keeps its tag
+            self.stored[key] = [*row[:2], old[2]] if old and row[2] is None else row
         return points, {"labels": labels, "ids": ids, "tags": {"t": tags} if seed % 4 else None}
 
     @initialize(

@@ -67,7 +67,7 @@ def test_a_failed_fit_leaves_nothing_and_replaces_nothing(
     with knnd.embedded(tmp_path) as client:
         with (
             monkeypatch.context() as patched,
-            pytest.raises(knnd.Full if code == errno.ENOSPC else OSError),
+            pytest.raises(knnd.Full if code == errno.ENOSPC else knnd.Unavailable),
         ):
             patched.setattr(batches if failing == "write_batch" else fit_store, failing, fail)
             client.fit(name, POINTS + 1, replace=True)

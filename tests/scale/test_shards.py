@@ -4,6 +4,7 @@ import csv
 import os
 import signal
 import subprocess
+from pathlib import Path
 
 import distributed
 import numpy as np
@@ -15,7 +16,7 @@ import awkward
 import knnd
 import oracle
 from knnd._transport import channel
-from processes import command, eventually
+from processes import command, eventually, holding
 
 RANDOM = np.random.default_rng(0)
 POINTS = awkward.lattice(RANDOM, 5000, 8).astype(np.float32)
@@ -110,6 +111,31 @@ def test_a_sharded_model_restarts_with_or_without_a_cluster(front, cluster, serv
         assert answers(alone.model("m")) == expected
     with knnd.connect(serve(tmp_path / "copy", dask=cluster.scheduler_address).address) as again:
         assert answers(again.model("m")) == expected
+
+
+def test_erasure_reaches_a_sharded_models_words(front, tmp_path):
+    texts = [f"word{n % 50} word{n % 7}" for n in range(600)]
+    model = front.fit("m", ["4111111111111111 word1", *texts], shards=2)
+    model.delete([0])
+    expected = model.neighbors(texts[:9]).distances
+    model.compact()
+    assert holding(tmp_path, "4111111111111111") == []
+    assert np.array_equal(model.neighbors(texts[:9]).distances, expected)
+
+
+def test_a_replica_maps_no_file_and_outlasts_the_removal_of_its_shards(
+    front, cluster, serve, tmp_path
+):
+    model = front.fit("m", POINTS, shards=2, **GIVEN)
+    replica = serve(tmp_path / "front", read_only=True, dask=cluster.scheduler_address)
+    with knnd.connect(replica.address) as reader:
+        follower = reader.model("m")
+        assert answers(follower) == answers(model)
+        assert ".arrow" not in Path("/proc/self/maps").read_text()
+        model.delete([0])
+        model.compact()
+        assert np.array_equal(follower.get([4999]).points, POINTS[-1:])
+        eventually(lambda: answers(follower) == answers(model))
 
 
 def test_a_killed_worker_gives_no_wrong_answer_and_service_returns(front, cluster):

@@ -17,13 +17,19 @@ def sync(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a draft to write, which takes the path's place only if all goes well."""
+def replacing(path: Path, flush_rename: bool = True) -> Iterator[Path]:
+    """Yields a draft to write, which takes the path's place only if all goes well.
+
+    Without `flush_rename`, a failure always means that it has not.
+    """
     draft = path.with_name(f".{secrets.token_hex(6)}.draft")
     try:
         yield draft
         sync(draft)
         draft.replace(path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise
+    if flush_rename:
         sync(path.parent)
-    finally:
-        draft.unlink(missing_ok=True)

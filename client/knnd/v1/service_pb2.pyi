@@ -187,6 +187,20 @@ class ListModelsResponse(_message.Message):
     models: _containers.RepeatedCompositeFieldContainer[ModelInfo]
     def __init__(self, models: _Optional[_Iterable[_Union[ModelInfo, _Mapping]]] = ...) -> None: ...
 
+class RecoverModelRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class RecoverModelResponse(_message.Message):
+    __slots__ = ("info", "lost_commits")
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    LOST_COMMITS_FIELD_NUMBER: _ClassVar[int]
+    info: ModelInfo
+    lost_commits: int
+    def __init__(self, info: _Optional[_Union[ModelInfo, _Mapping]] = ..., lost_commits: _Optional[int] = ...) -> None: ...
+
 class DeleteModelRequest(_message.Message):
     __slots__ = ("model",)
     MODEL_FIELD_NUMBER: _ClassVar[int]

@@ -1,4 +1,4 @@
-"""fit, models, info, drop and backup."""
+"""fit, models, info, drop, backup and recover."""
 
 import time
 from pathlib import Path
@@ -109,3 +109,10 @@ def backup(
     with connection.open() as client, progress("Copying"):
         client.backup(directory)
     print(f"Backed up to {printable(directory)}.")
+
+
+def recover(name: Name, connection: Connection) -> None:
+    """Serve a model whose log is damaged, giving up the writes that the log has lost."""
+    with connection.open() as client, progress("Recovering"):
+        lost, count = client.recover(name), client.model(name).info().count
+    print(f"{name} has {count:,} points. {lost:,} acknowledged commits were lost.")

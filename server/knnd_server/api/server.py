@@ -10,7 +10,6 @@ from pathlib import Path
 
 import grpc
 
-from knnd.errors import Error
 from knnd.local import SOCKET_NAME, ServerOptions, SocketLink
 from knnd_server.api.admission import Admission
 from knnd_server.api.auth import Tokens, checked_tls
@@ -36,7 +35,7 @@ class Server:
 
     def _start(self, options: ServerOptions, stack: contextlib.ExitStack) -> None:
         tls, tokens = checked_tls(options), Tokens(options.tokens, options.read_tokens)
-        self.service = service = Service(open_catalog(options, stack), options.max_memory)
+        self.service = service = Service(open_catalog(options, stack))
         stack.callback(service.close, tidy=False)
 
         self.admission = admission = Admission(options.max_queue)
@@ -57,7 +56,7 @@ class Server:
             self._open_socket(service.catalog.directory.root, stack)
         for server in self._servers:
             server.start()
-        threading.Thread(target=_preload, args=[service], name="knnd-preload", daemon=True).start()
+        threading.Thread(target=service.warm_up, name="knnd-preload", daemon=True).start()
         _log.info("serving", extra={"address": self.address, "directory": str(options.directory)})
 
     def _open_socket(self, root: Path, stack: contextlib.ExitStack) -> None:
@@ -79,11 +78,3 @@ class Server:
             stopped.wait()
         self._cleanup.close()
         _log.info("stopped")
-
-
-def _preload(service: Service) -> None:
-    """So that no caller has to wait for the disk, or for a kernel to be loaded or compiled."""
-    for name in service.catalog.names():
-        with contextlib.suppress(Error):  # damage is logged, and reported to whoever asks for it
-            version = service.catalog.get(name).version
-            version.search(version.points(version.live_rows()[:1]).as_queries(), 1)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from knnd.errors import Error, InvalidInput, Unavailable
+from knnd_server.cancellation import check_cancelled
 
 _log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.5
@@ -63,6 +64,7 @@ class Cluster:
         done = threading.Event()
         future.add_done_callback(lambda _: done.set())
         while not (future.done() or done.wait(_POLL_SECONDS)):
+            check_cancelled()
             now = time.monotonic()
             with contextlib.suppress(OSError):
                 staffed_at = now if self._connected().nthreads() else staffed_at

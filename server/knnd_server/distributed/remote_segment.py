@@ -8,6 +8,7 @@ import numpy as np
 from knnd.values import Array
 from knnd_server.distributed import worker_tasks
 from knnd_server.distributed.cluster import Cluster
+from knnd_server.features.base import Encoding
 from knnd_server.models.schema import Schema
 from knnd_server.models.segment import Segment
 from knnd_server.search import PointSet, SearchResult
@@ -22,17 +23,27 @@ class RemoteSegment(Segment):
     remote = True
 
     def __init__(self, cluster: Cluster, folder: Folder, file: str, schema: Schema) -> None:
-        self._cluster, self._folder, self._mapped = cluster, folder, folder.map_rows(file)
-        rows, sequence = self._mapped.without_points()
+        self._cluster, self._folder = cluster, folder
+        rows, sequence, self._no_rows = folder.read_without_points(file)
         self.schema = schema = schema.grown(rows, with_points=False)
         numbers = None if rows.labels is None else schema.vocabulary.number(rows.labels)
-        no_points = schema.encoding.encode(self._mapped.take(np.arange(0))[0].points, 0)
+        no_points = schema.encoding.encode(self._no_rows.points, 0)
         super().__init__(rows, sequence, no_points, numbers, stem_of(file), file)
         self._future: Any = None
         self._recall: float | None = 1.0 if schema.settings.recall == 1 else None
 
+    def _ask(self, task: Callable[..., Any], *arguments: Any) -> Any:
+        return self._cluster.result(self._cluster.submit(task, self.shard(), *arguments))
+
     def __getitem__(self, chosen: Array) -> Segment:
-        return Segment.of(*self._mapped.take(chosen), self.schema)
+        if len(chosen) == 0:
+            return Segment.of(self._no_rows, self.sequence[:0], self.schema)
+        return Segment.of(self._ask(worker_tasks.take, chosen), self.sequence[chosen], self.schema)
+
+    def terms(self, encoding: Encoding) -> list[Array]:
+        if self._terms is None:
+            self._terms = self._ask(worker_tasks.terms) if encoding.lexicons else []
+        return self._terms
 
     @property
     def awaits_index(self) -> bool:
@@ -48,9 +59,7 @@ class RemoteSegment(Segment):
             return self._future
 
     def await_index(self) -> None:
-        self._recall = self._cluster.result(
-            self._cluster.submit(worker_tasks.expected_recall, self.shard())
-        )
+        self._recall = self._ask(worker_tasks.expected_recall)
 
     def expected_recall(self) -> float | None:
         return self._recall

@@ -1,11 +1,14 @@
 """What Dask workers run. They hold nothing that the shared storage could not give again."""
 
+import sys
 import threading
 from typing import Any
 
 import numpy as np
 
+from knnd.errors import Damaged, Unavailable
 from knnd.values import Array, Rows
+from knnd_server.memory import MemoryAccount
 from knnd_server.models.schema import Schema
 from knnd_server.models.segment import Segment
 from knnd_server.models.segment_files import cache_index, read_segment
@@ -36,7 +39,13 @@ class Shard:
 
                 if (threads := distributed.get_worker().state.nthreads) != POOL.size:
                     POOL.resize(threads)
-                segment, _ = read_segment(self._folder, self._file, self.schema)
+                try:  # Dask looks after a worker's memory
+                    room = MemoryAccount(sys.maxsize).reserve(0)
+                    segment, _ = read_segment(self._folder, self._file, self.schema, room)
+                except (
+                    Damaged
+                ) as damage:  # the front server found it whole, so it has been replaced
+                    raise Unavailable(f"a shard cannot be had just now: {damage}") from None
                 segment.build_index(self.schema.settings)
                 cache_index(self._folder, segment, self.schema.settings)
                 self._segment = segment
@@ -59,6 +68,14 @@ def search(
         else np.unpackbits(allowed_bits, count=len(segment)).view(np.bool_)
     )
     return segment.search(shard.schema.settings, queries[:], k, allowed, recall)
+
+
+def take(shard: Shard, rows: Array) -> Rows:
+    return shard.segment().rows[rows]
+
+
+def terms(shard: Shard) -> list[Array]:
+    return shard.segment().terms(shard.schema.encoding)
 
 
 def expected_recall(shard: Shard) -> float | None:

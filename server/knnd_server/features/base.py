@@ -3,8 +3,11 @@
 from abc import ABC, abstractmethod
 from typing import Any, Self
 
+import numpy as np
+
 from knnd.messages import ColumnInfo
-from knnd.values import Features, Sparse
+from knnd.values import Array, Features, Sparse
+from knnd_server.features.lexicon import Lexicon
 from knnd_server.search.points import PointSet
 
 
@@ -30,6 +33,23 @@ class Encoding(ABC):
 
     def grown(self, selected: Any) -> Self:
         """This encoding, knowing any categories or words that these new points bring."""
+        return self
+
+    @property
+    def lexicons(self) -> list[Lexicon]:
+        """Its terms: the words, or each category column's categories."""
+        return []
+
+    def terms_in(self, points: Any) -> list[Array]:
+        """For each lexicon, the numbers of the terms that some encoded points have."""
+        return []
+
+    def count_known(self, points: Any) -> Array:
+        """For each encoded point, how many of its terms are in the lexicons."""
+        return np.zeros(len(points), np.int64)
+
+    def keeping(self, terms: list[Array]) -> Self:
+        """This encoding, with every other term erased."""
         return self
 
     def describe(self) -> tuple[ColumnInfo, ...]:

@@ -12,6 +12,7 @@ from knnd.settings import Settings
 from knnd.values import Array, Column, Table, factorise, kind_of, missing
 from knnd_server.features import column_values
 from knnd_server.features.checks import check_finite
+from knnd_server.features.lexicon import Lexicon
 from knnd_server.features.scales import fit_scale
 
 NUMBER, DATE, CATEGORY, IGNORED = "number", "date", "category", "ignored"
@@ -42,7 +43,7 @@ class ColumnEncoder:
     fill: float = 0.0
     """What a gap counts as."""
     date_format: str = ""
-    categories: list[str] = field(default_factory=list)
+    categories: Lexicon = field(default_factory=Lexicon)
 
     def select(self, column: Column, first_row: int) -> Column:
         if self.kind == CATEGORY:
@@ -131,7 +132,7 @@ def fitted(encoder: ColumnEncoder, column: Column, scale: str) -> ColumnEncoder:
     selected = encoder.select(column, 0)
     gaps = missing(selected)
     if encoder.kind == CATEGORY:
-        categories = factorise(selected)[0]
+        categories = Lexicon().grown(selected.tolist())
         note = f"{len(categories):,} categories"
         if gaps.any():
             note += f", and {gaps.sum():,} missing"

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
+
 from knnd._options.metrics import METRICS, TEXT_METRIC
 from knnd.errors import InvalidInput
 from knnd.settings import Settings
@@ -10,6 +12,7 @@ from knnd.values import Features, Sparse, Table, kind_of
 from knnd_server.features.arrays import ArrayEncoding
 from knnd_server.features.base import Encoding
 from knnd_server.features.columns import COLUMN_OPTIONS, DATE, IGNORED, ColumnEncoder, classify
+from knnd_server.features.lexicon import Lexicon
 from knnd_server.features.sparse import SparseEncoding
 from knnd_server.features.tables import TableEncoding
 from knnd_server.features.text import TextEncoding
@@ -75,12 +78,20 @@ def form_name(encoding: Encoding) -> str:
 def to_record(encoding: Encoding) -> dict[str, Any]:
     record = {field.name: getattr(encoding, field.name) for field in dataclasses.fields(encoding)}  # type: ignore[arg-type]
     if isinstance(encoding, TableEncoding):
-        record["plans"] = [vars(encoder) for encoder in encoding.plans]
+        record["plans"] = [vars(e) | {"categories": e.categories.listed()} for e in encoding.plans]
+    if isinstance(encoding, TextEncoding):
+        record |= {"words": encoding.words.listed(), "frequencies": encoding.frequencies.tolist()}
     return {"kind": form_name(encoding)} | record
 
 
 def from_record(record: dict[str, Any]) -> Encoding:
     fields = dict(record)
     if "plans" in fields:
-        fields["plans"] = [ColumnEncoder(**encoder) for encoder in fields["plans"]]
+        fields["plans"] = [
+            ColumnEncoder(**plan | {"categories": Lexicon.of(plan["categories"])})
+            for plan in fields["plans"]
+        ]
+    if "words" in fields:
+        fields["words"] = Lexicon.of(fields["words"])
+        fields["frequencies"] = np.array(fields["frequencies"], np.int64)
     return _KINDS[fields.pop("kind")](**fields)  # type: ignore[no-any-return]

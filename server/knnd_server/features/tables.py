@@ -1,6 +1,5 @@
 """The encoding of named columns: scaled numbers and dates, and category codes."""
 
-import itertools
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -15,6 +14,7 @@ from knnd_server.features.base import Encoding, form_of
 from knnd_server.features.checks import check_finite, check_width, checked_points
 from knnd_server.features.column_values import pick
 from knnd_server.features.columns import CATEGORY, IGNORED, ColumnEncoder, fitted
+from knnd_server.features.lexicon import Lexicon
 from knnd_server.search.metrics import Metric
 from knnd_server.search.points import Points
 
@@ -46,13 +46,8 @@ class TableEncoding(Encoding):
         return sorted(used, key=lambda e: e.kind == CATEGORY)
 
     @cached_property
-    def _codes(self) -> dict[str, dict[str, int]]:
-        categorical = (e for e in self.used if e.kind == CATEGORY)
-        return {e.name: dict(zip(e.categories, itertools.count(1))) for e in categorical}
-
-    @cached_property
     def _metric(self) -> Metric:
-        weights = tuple(encoder.weight for encoder in self.used if encoder.kind == CATEGORY)
+        weights = tuple(encoder.weight for encoder in self._categorical)
         return Metric.named(self.metric, self.p, weights, tuple(self.slots))
 
     @property
@@ -76,24 +71,51 @@ class TableEncoding(Encoding):
         given = pick(features, names)
         return {e.name: e.select(given[e.name], first_row) for e in self.plans if e.kind != IGNORED}
 
-    def grown(self, selected: Table) -> "TableEncoding":
-        new = {}
-        for name, known in self._codes.items():
-            seen = dict.fromkeys(selected[name].tolist())
-            new[name] = [word for word in seen if word is not None and word not in known]
-        if not any(new.values()):
+    @cached_property
+    def _categorical(self) -> list[ColumnEncoder]:
+        return [encoder for encoder in self.used if encoder.kind == CATEGORY]
+
+    @property
+    def lexicons(self) -> list[Lexicon]:
+        return [encoder.categories for encoder in self._categorical]
+
+    def _with(self, lexicons: list[Lexicon]) -> "TableEncoding":
+        if lexicons == self.lexicons:
             return self
-        encoders = [replace(e, categories=e.categories + new.get(e.name, [])) for e in self.plans]
+        named = {e.name: lexicon for e, lexicon in zip(self._categorical, lexicons, strict=True)}
+        encoders = [replace(e, categories=named.get(e.name, e.categories)) for e in self.plans]
         return replace(self, plans=encoders)
+
+    def grown(self, selected: Table) -> "TableEncoding":
+        return self._with(
+            [e.categories.grown(selected[e.name].tolist()) for e in self._categorical]
+        )
+
+    def _codes(self, points: Points) -> Array:
+        """[category column, row]."""
+        return points.values[:, len(self.used) - len(self._categorical) :].T
+
+    def terms_in(self, points: Points) -> list[Array]:
+        return [
+            np.flatnonzero(np.bincount(own.astype(np.int64))[1:]) for own in self._codes(points)
+        ]
+
+    def count_known(self, points: Points) -> Array:
+        codes, sizes = self._codes(points).T, [lexicon.size for lexicon in self.lexicons]
+        return np.asarray(((codes > 0) & (codes <= sizes)).sum(axis=1))
+
+    def keeping(self, terms: list[Array]) -> "TableEncoding":
+        return self._with([a.keeping(b) for a, b in zip(self.lexicons, terms, strict=True)])
 
     def encode(self, selected: Table, first_row: int) -> Points:
         columns = np.empty((len(self.used), count_rows(selected)))
         for out, encoder in zip(columns, self.used, strict=True):
             if encoder.kind == CATEGORY:
-                known = self._codes[encoder.name]
                 words, places = factorise(selected[encoder.name])
                 # A query's unseen category gets the next code, which no stored point has.
-                out[:] = np.array([*(known.get(word, len(known) + 1) for word in words), 0])[places]
+                numbers = encoder.categories.numbers(words)
+                numbers[numbers < 0] = encoder.categories.size
+                out[:] = np.append(numbers + 1, 0)[places]
                 continue
             values = encoder.numbers(selected[encoder.name])
             if not self._metric.kind.geographic:  # the mean is no guess at a missing place

@@ -5,7 +5,6 @@ import itertools
 import re
 import unicodedata
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from knnd.settings import Settings
 from knnd.values import Array, Column, Features, Sparse, Table
 from knnd_server.features.base import Encoding, form_of
 from knnd_server.features.column_values import as_words, pick
+from knnd_server.features.lexicon import Lexicon
 from knnd_server.features.sparse import check_sparse_settings
 from knnd_server.search.metrics import Metric
 from knnd_server.search.sparse_points import SparsePoints
@@ -41,8 +41,8 @@ class TextEncoding(Encoding):
     """The name of the column that held the text, if it came in a table."""
     ignored: dict[str, str]
     """The table's other columns, and why each is left out."""
-    words: list[str]
-    frequencies: list[int]
+    words: Lexicon
+    frequencies: Array
     """How many of the fitted texts had each word. A word that came later counts as in one."""
     documents: int
 
@@ -51,19 +51,10 @@ class TextEncoding(Encoding):
         cls, texts: Column, settings: Settings, column: str, ignored: dict[str, str]
     ) -> "TextEncoding":
         check_sparse_settings(settings, "text")
-        empty = cls(settings.metric, settings.p, settings.text, column, ignored, [], [], len(texts))
-        grown = empty.grown(texts)
-        frequencies = np.bincount(grown._counts(texts).columns, minlength=len(grown.words))
-        return dataclasses.replace(grown, frequencies=frequencies.tolist())
-
-    @cached_property
-    def _numbers(self) -> dict[str, int]:
-        return dict(zip(self.words, itertools.count()))
-
-    @cached_property
-    def _idf(self) -> Array:
-        """With one more at the end, for every later word."""
-        return np.asarray(np.log((1 + self.documents) / (1 + np.array([*self.frequencies, 1]))) + 1)
+        options = settings.metric, settings.p, settings.text, column, ignored
+        grown = cls(*options, Lexicon(), np.empty(0), len(texts)).grown(texts)
+        frequencies = np.bincount(grown._counts(texts).columns, minlength=grown.words.size)
+        return dataclasses.replace(grown, frequencies=frequencies)
 
     @property
     def dimensions(self) -> int:
@@ -85,15 +76,35 @@ class TextEncoding(Encoding):
         return (selected[self.column] if isinstance(selected, dict) else selected).tolist()  # type: ignore[no-any-return]
 
     def grown(self, selected: Column | Table) -> "TextEncoding":
-        seen = dict.fromkeys(itertools.chain.from_iterable(map(words_of, self._texts(selected))))
-        new = [word for word in seen if word not in self._numbers]
-        return dataclasses.replace(self, words=self.words + new) if new else self
+        words = self.words.grown(
+            itertools.chain.from_iterable(map(words_of, self._texts(selected)))
+        )
+        return self if words is self.words else dataclasses.replace(self, words=words)
+
+    @property
+    def lexicons(self) -> list[Lexicon]:
+        return [self.words]
+
+    def terms_in(self, points: SparsePoints) -> list[Array]:
+        return [np.flatnonzero(np.bincount(points.values.columns))]
+
+    def count_known(self, points: SparsePoints) -> Array:
+        return np.diff(points.values.offsets)
+
+    def keeping(self, terms: list[Array]) -> "TextEncoding":
+        if (words := self.words.keeping(terms[0])) is self.words:
+            return self
+        frequencies, kept = (
+            np.ones_like(self.frequencies),
+            terms[0][terms[0] < len(self.frequencies)],
+        )
+        frequencies[kept] = self.frequencies[kept]
+        return dataclasses.replace(self, words=words, frequencies=frequencies)
 
     def _counts(self, selected: Column | Table) -> Sparse:
         """How often each text has each known word."""
-        texts, width = list(map(words_of, self._texts(selected))), len(self.words)
-        words = itertools.chain.from_iterable(texts)
-        numbers = np.fromiter(map(self._numbers.get, words, itertools.repeat(-1)), np.int64)
+        texts, width = list(map(words_of, self._texts(selected))), self.words.size
+        numbers = self.words.numbers(itertools.chain.from_iterable(texts))
         rows = np.repeat(np.arange(len(texts)), np.fromiter(map(len, texts), np.int64))
         entries, counts = np.unique((rows * width + numbers)[numbers >= 0], return_counts=True)
         offsets = entries.searchsorted(np.arange(len(texts) + 1) * width)
@@ -102,7 +113,9 @@ class TextEncoding(Encoding):
     def encode(self, selected: Column | Table, first_row: int) -> SparsePoints:
         matrix = self._counts(selected)
         if self.weighting == "tfidf":
-            idf = self._idf[np.minimum(matrix.columns, len(self.frequencies))]
+            texts, fitted = np.ones(len(matrix.columns)), matrix.columns < len(self.frequencies)
+            texts[fitted] = self.frequencies[matrix.columns[fitted]]
+            idf = np.log((1 + self.documents) / (1 + texts)) + 1
             matrix = dataclasses.replace(matrix, values=(1 + np.log(matrix.values)) * idf)
         elif self.weighting == "binary":
             matrix.values[:] = 1

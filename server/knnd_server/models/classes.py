@@ -2,13 +2,13 @@
 
 import hashlib
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from knnd.errors import InvalidInput
 from knnd.values import Array, Coded, Column, factorise, kind_of
+from knnd_server.features.lexicon import Lexicon
 
 
 def _distinct(labels: Column) -> tuple[list[Any], Array]:
@@ -37,35 +37,41 @@ def _shared_type(known: Column, new: Column) -> np.dtype[Any]:
 class Vocabulary:
     values: Column
     """Every label seen, in order of number."""
+    lexicon: Lexicon
+    order: Array
+    """The numbers, in order of label."""
+    digest: bytes
+    """Equal only for vocabularies of the same labels."""
 
-    @cached_property
-    def _numbers(self) -> dict[Any, int]:
-        return {label: number for number, label in enumerate(self.values.tolist())}
-
-    @cached_property
-    def order(self) -> Array:
-        return np.argsort(self.values)
-
-    @cached_property
-    def digest(self) -> bytes:
-        return hashlib.blake2b(repr((self.values.dtype, self.values.tolist())).encode()).digest()
+    @property
+    def nbytes(self) -> int:
+        return self.lexicon.nbytes + 48 * len(self.values)
 
     def grown(self, labels: Column) -> "Vocabulary":
+        """Its cost follows the new labels, but for copying two arrays."""
         if len(labels) == 0:
             return self
         dtype = _shared_type(self.values, labels) if len(self.values) else labels.dtype
-        new = [label for label in _distinct(labels.astype(dtype))[0] if label not in self._numbers]
-        if not new and dtype == self.values.dtype:
+        listed = self.lexicon.lacking(_distinct(labels.astype(dtype))[0])
+        if not listed and dtype == self.values.dtype:
             return self
-        return Vocabulary(np.concatenate([self.values.astype(dtype), np.array(new, dtype)]))
+        old, new = self.values.astype(dtype, copy=False), np.array(listed, dtype)
+        ranked = new.argsort()
+        places = old.searchsorted(new[ranked], sorter=self.order)
+        return Vocabulary(
+            np.concatenate([old, new]),
+            self.lexicon.grown(listed),
+            np.insert(self.order, places, ranked + len(old)),
+            hashlib.blake2b(self.digest + repr((dtype, listed)).encode()).digest(),
+        )
 
     def number(self, labels: Column) -> Array:
         """-1 for a label that has not been seen."""
         values, places = _distinct(labels)
-        return np.array([self._numbers.get(label, -1) for label in values], np.int32)[places]
+        return self.lexicon.numbers(values).astype(np.int32)[places]
 
 
-NO_LABELS = Vocabulary(np.empty(0, np.int64))
+NO_LABELS = Vocabulary(np.empty(0, np.int64), Lexicon(), np.empty(0, np.int64), b"")
 
 
 @dataclass(frozen=True)

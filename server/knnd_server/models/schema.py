@@ -66,6 +66,10 @@ class Schema:
         id_kind = COUNTED if rows.ids is None else ""
         return cls(settings, encoding, tasks[0] if tasks else SEARCH, outputs, id_kind, {})
 
+    @property
+    def nbytes(self) -> int:
+        return self.vocabulary.nbytes + sum(lexicon.nbytes for lexicon in self.encoding.lexicons)
+
     def check_ids(self, ids: Column) -> Column:
         """As int64 or strings, whichever this model uses."""
         check_present(ids, "id")

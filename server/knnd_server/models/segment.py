@@ -3,7 +3,7 @@
 import dataclasses
 import secrets
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
@@ -11,15 +11,20 @@ from typing import Any, ClassVar
 import numpy as np
 
 from knnd.settings import Settings
-from knnd.values import Array, Column, Rows, size_in_bytes
+from knnd.values import Array, Column, Rows
+from knnd_server.features.base import Encoding
+from knnd_server.models.footprint import ROW_BYTES, held_bytes
+from knnd_server.models.lookup import Lookup
 from knnd_server.models.schema import Schema
-from knnd_server.models.tags import Predicate, TagIndex
+from knnd_server.models.tags import Predicate, TagIndex, tag_index
 from knnd_server.search import ANY_DISTANCE, IndexState, PointSet, Searcher, SearchResult, search
 
 TAIL_ROWS = 256
 """A segment of fewer rows gets an index only for a large batch. Refining them all is as quick."""
 _FEWEST_ROWS, _WORTH_A_SMALL_INDEX = 32, 100_000  # the second is rows x queries
 _FILTERS_KEPT = 16
+_SLOW_LOOKUPS = 50_000  # rows
+_PIECE_BYTES = 32 << 20
 _WORTH_AN_INDEX = 32  # queries; fewer do not wait for an index that is still being built
 
 
@@ -40,6 +45,8 @@ class Segment:
 
     def __post_init__(self) -> None:
         self._building = threading.Lock()
+        self._ids: Lookup | None = None
+        self._terms: list[Array] | None = None
         self._tags: dict[str, TagIndex] = {}
         self._filters: dict[tuple[Predicate, ...], Array] = {}
 
@@ -101,7 +108,7 @@ class Segment:
     @cached_property
     def size(self) -> int:
         """Roughly the bytes held, with an index."""
-        return size_in_bytes(self._beside_points) + int(self.points.nbytes) * 3 // 2
+        return held_bytes(self._beside_points) + self.points.nbytes * 3 // 2 + ROW_BYTES * len(self)
 
     @property
     def awaits_index(self) -> bool:
@@ -142,19 +149,38 @@ class Segment:
             return search(self.points, None, queries, k, allowed, within=within)
         return self.searcher.search(queries, k, allowed, recall, within)
 
-    @cached_property
-    def _by_id(self) -> tuple[Column, Array]:
-        assert self.rows.ids is not None
-        order = np.argsort(self.rows.ids, kind="stable")
-        return self.rows.ids[order], order
+    def pieces(self, chosen: Array) -> Iterator["Segment"]:
+        """The rows of a mask, as segments of bounded size."""
+        rows, step = np.flatnonzero(chosen), max(len(self) * _PIECE_BYTES // max(self.size, 1), 1)
+        return (self[rows[first : first + step]] for first in range(0, len(rows), step))
+
+    def terms(self, encoding: Encoding) -> list[Array]:
+        """As `Encoding.terms_in`. Terms keep their numbers, so any version's will do."""
+        if self._terms is None:
+            self._terms = encoding.terms_in(self.points)
+        return self._terms
+
+    def build_lookups(self) -> None:
+        """Those over many strings, which the first caller to need them would wait for."""
+        if len(self) >= _SLOW_LOOKUPS:
+            if self.rows.ids is not None and self.rows.ids.dtype == object:
+                self.find(self.rows.ids[:0])
+            for tag, column in (self.rows.tags or {}).items():
+                if column.dtype == object:
+                    self._tag_index(tag)
 
     def find(self, ids: Column) -> Array:
         """The last row that has each id, or -1. An earlier one has been overwritten."""
-        if len(self) == 0:
-            return np.full(len(ids), -1)
-        known, order = self._by_id
-        places = known.searchsorted(ids, side="right") - 1
-        return np.where(known[places] == ids, order[places], -1)
+        if self._ids is None:
+            assert self.rows.ids is not None
+            self._ids = Lookup(self.rows.ids)
+        return self._ids.find(ids)
+
+    def _tag_index(self, tag: str) -> TagIndex | None:
+        column = (self.rows.tags or {}).get(tag)
+        if column is not None and tag not in self._tags:
+            self._tags[tag] = tag_index(column)
+        return self._tags.get(tag)
 
     def passing(self, predicates: tuple[Predicate, ...]) -> Array:
         """Which rows pass every predicate, deleted or not."""
@@ -162,10 +188,8 @@ class Segment:
         if passes is None:
             passes = np.ones(len(self), np.bool_)
             for each in predicates:
-                column = (self.rows.tags or {}).get(each.tag)
-                if column is not None and each.tag not in self._tags:
-                    self._tags[each.tag] = TagIndex(column)
-                passes &= column is not None and self._tags[each.tag].passing(each)
+                index = self._tag_index(each.tag)
+                passes &= index is not None and index.passing(each)
             if len(self._filters) >= _FILTERS_KEPT:
                 self._filters.clear()
             self._filters[predicates] = passes

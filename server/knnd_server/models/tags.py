@@ -11,9 +11,10 @@ from knnd.errors import InvalidInput, show, show_all
 from knnd.messages import Condition
 from knnd.values import Array, Column, Table, factorise, kind_of, missing, objects
 from knnd_server.limits import MAX_CONDITIONS, MAX_TAGS
+from knnd_server.models.lookup import Lookup
 
 _NUMBERS = ("integer", "float", "large integer")
-_RANGES = ("<", "<=", ">", ">=")
+_RANGES = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}
 
 
 def _kind(column: Column) -> str | None:
@@ -87,32 +88,21 @@ def _plain(column: Column) -> Column:
     return column.view(np.int64) if column.dtype.kind == "M" else column
 
 
-class TagIndex:
-    """One tag of one segment: its sorted distinct values, and each row's rank among them."""
+class _Sorted:
+    """A tag's sorted distinct values, and each row's rank among them."""
 
     def __init__(self, column: Column) -> None:
-        if column.dtype == object:
-            words, codes = factorise(column)
-            self._values, ranks = np.unique(objects(words), return_inverse=True)
-            ranks = np.append(ranks, -1)[codes]
-        else:
-            self._values, ranks = np.unique(_plain(column), return_inverse=True)
-            if len(gaps := np.flatnonzero(missing(column))):
-                gap = ranks[gaps[0]]  # NaN sorts last, and a missing time first
-                self._values, ranks = np.delete(self._values, gap), ranks - (ranks > gap)
-                ranks[gaps] = -1
-        self._ranks = ranks.astype(np.int32)
-
-    def _span(self, value: Any) -> tuple[int, int]:
-        places, key = range(len(self._values)), self._values.item
-        return bisect.bisect_left(places, value, key=key), bisect.bisect_right(
-            places, value, key=key
-        )
+        present = np.flatnonzero(~missing(column))
+        values = column[present].astype(np.int64 if column.dtype == object else column.dtype)
+        self._ranks = np.full(len(column), -1, np.int32)
+        self._values, self._ranks[present] = np.unique(_plain(values), return_inverse=True)
 
     def passing(self, predicate: Predicate) -> Array:
         passes = np.zeros(len(self._values) + 1, np.bool_)  # the last stands for a missing value
+        places, key = range(len(self._values)), self._values.item
         for value in predicate.values:
-            low, high = self._span(value)
+            low = bisect.bisect_left(places, value, key=key)
+            high = bisect.bisect_right(places, value, key=key)
             spans = {
                 "in": (low, high),
                 "<": (0, low),
@@ -122,3 +112,29 @@ class TagIndex:
             }
             passes[slice(*spans[predicate.operator])] = True
         return passes[self._ranks]
+
+
+class _Hashed:
+    """A tag's distinct strings, and each row's position among them."""
+
+    def __init__(self, column: Column) -> None:
+        words, self._codes = factorise(column)
+        self._words = objects(words)
+        self._lookup = Lookup(self._words)
+
+    def passing(self, predicate: Predicate) -> Array:
+        passes, values = np.zeros(len(self._words) + 1, np.bool_), objects(predicate.values)
+        if predicate.operator == "in":
+            passes[self._lookup.find(values)] = True
+            passes[-1] = False  # it stands for a missing value
+        else:
+            passes[:-1] = _RANGES[predicate.operator](self._words, values)
+        return passes[self._codes]
+
+
+type TagIndex = _Sorted | _Hashed
+
+
+def tag_index(column: Column) -> TagIndex:
+    """Of one tag of one segment."""
+    return _Hashed(column) if kind_of(column) == "text" else _Sorted(column)

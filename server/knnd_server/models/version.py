@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from knnd.settings import Settings
-from knnd.values import Array, Column, Rows
+from knnd.values import Array, Column, Rows, Table, take
 from knnd_server.models.classes import Classes
 from knnd_server.models.schema import Schema
 from knnd_server.models.segment import Segment
@@ -47,6 +47,14 @@ class Part:
         alive = self.mask().copy()
         alive[rows] = False
         return Part(self.segment, alive)
+
+    @staticmethod
+    def join(parts: Sequence["Part"]) -> "Part":
+        """Deleted rows stay, masked: only a merge drops them, and it erases what they leave."""
+        if len(parts) == 1:
+            return parts[0]
+        alive = np.concatenate([part.mask() for part in parts])
+        return Part(Segment.join([part.segment for part in parts]), None if alive.all() else alive)
 
     def compacted(self) -> Segment:
         return self.segment if self.alive is None else self.segment[np.flatnonzero(self.alive)]
@@ -94,7 +102,8 @@ class Version:
 
     @cached_property
     def size(self) -> int:
-        return sum(part.segment.size for part in self.parts)
+        """Roughly the bytes that its segments and its schema hold."""
+        return sum(part.segment.size for part in self.parts) + self.schema.nbytes
 
     def search(
         self,
@@ -190,6 +199,21 @@ class Version:
         return Version.of(
             schema or self._exact(self.schema), [self._segment_of(rows)], self.counters
         )
+
+    def of_only(self, segment: Segment) -> "Version":
+        """A version of some other rows, with the same encoding."""
+        return Version.of(self._exact(self.schema), [segment], self.counters)
+
+    def tags(self, rows: Array) -> Table:
+        """Of rows in any order, with gaps for a row of -1."""
+        order = rows.argsort()
+        absent, *runs = np.split(rows[order], rows[order].searchsorted(self.starts[:-1]))
+        pieces = [Rows(absent)] + [
+            Rows(run, tags=take(part.segment.rows.tags, run - start))
+            for part, run, start in zip(self.parts, runs, self.starts, strict=False)
+            if len(run)
+        ]
+        return Rows.join(pieces)[order.argsort()].tags or {}
 
     def encoded(self, schema: Schema, exact: bool = True) -> "Version":
         """A version of one whole segment, under another encoding."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from knnd.errors import InvalidInput
-from knnd.values import Array, Column, Rows, factorise, signature
+from knnd.values import Array, Column, Rows, signature
 from knnd_server.limits import MAX_POINTS
 from knnd_server.models.schema import COUNTED, Schema
 from knnd_server.models.segment import TAIL_ROWS, Segment
@@ -25,7 +25,7 @@ class Write:
     ids: Column | None = None
     result: int | None = None
     """The first id that knnd chose, or how many points were deleted."""
-    refusal: InvalidInput | None = None
+    refusal: str = ""
 
 
 @dataclass(frozen=True)
@@ -53,14 +53,12 @@ def new_segment(rows: Rows, schema: Schema, counters: Counters) -> tuple[Segment
     return segment, schema, Counters(counters.revision, next_id, last, counters.count)
 
 
-def _last_of_each_id(segment: Segment) -> Segment:
-    assert segment.rows.ids is not None
-    distinct, codes = factorise(segment.rows.ids)
-    if len(distinct) == len(segment):
-        return segment
-    last = np.zeros(len(distinct), np.int64)
-    np.maximum.at(last, codes, np.arange(len(codes)))
-    return segment[np.sort(last)]
+def _with_kept_tags(version: Version, rows: Rows, replaced: Array) -> Rows:
+    """An overwrite keeps the tags that it does not name."""
+    named = rows.tags or {}
+    if (replaced < 0).all() or version.schema.tag_kinds.keys() <= named.keys():
+        return rows
+    return dataclasses.replace(rows, tags=version.tags(replaced) | named or None)
 
 
 def next_revision(version: Version) -> Version:
@@ -75,8 +73,7 @@ def _with_one_tail(version: Version, merging: Container[Segment]) -> Version:
         return version
     if max(len(older[-1].segment), len(last.segment)) >= TAIL_ROWS:
         return version
-    tail = Segment.join([older.pop().compacted(), last.compacted()])
-    return dataclasses.replace(version, parts=(*older, Part(tail)))
+    return dataclasses.replace(version, parts=(*older[:-1], Part.join([older[-1], last])))
 
 
 def apply(version: Version, writes: list[Write], merging: Container[Segment]) -> Change | None:
@@ -84,13 +81,10 @@ def apply(version: Version, writes: list[Write], merging: Container[Segment]) ->
 
     Upserts go first, then deletes. No caller has had a reply, so any order is a true one.
     """
-    schema, counters = version.schema, version.counters
-    segments, deleted, added = [], [np.empty(0, np.int64)], None
+    deleted, added = [np.empty(0, np.int64)], 0
 
-    def remove(current: Version, ids: Column) -> Version:
-        rows = current.find(ids)
-        rows = np.unique(rows[rows >= 0])
-        if len(rows):
+    def without(current: Version, rows: Array) -> Version:
+        if len(rows := np.unique(rows[rows >= 0])):
             deleted.append(current.gather(rows, "sequence"))
         return current.removing(rows)
 
@@ -101,37 +95,42 @@ def apply(version: Version, writes: list[Write], merging: Container[Segment]) ->
     # Like writes are checked as one. A refused group is halved, until each at fault stands alone.
     groups = list(alike.values())
     while groups:
-        group, next_id = groups.pop(), counters.next_id
+        group, next_id = groups.pop(), version.counters.next_id
         parts = [write.rows for write in group if write.rows is not None]
         try:
-            segment, schema, counters = new_segment(Rows.join(parts), schema, counters)
+            rows = Rows.join(parts)
+            segment, schema, counters = new_segment(rows, version.schema, version.counters)
         except InvalidInput as refusal:
             if len(group) == 1:
-                group[0].refusal = refusal
+                group[0].refusal = str(refusal)
             else:
                 groups += group[len(group) // 2 :], group[: len(group) // 2]
             continue
-        segments += [segment] if len(segment) else []
         for write, part in zip(group, parts, strict=True):
             write.result, next_id = next_id if part.ids is None else None, next_id + len(part)
-    if segments:
-        added = segments[0] if len(segments) == 1 else _last_of_each_id(Segment.join(segments))
-        version = dataclasses.replace(version, counters=counters)
-        if any(write.rows is not None and write.rows.ids is not None for write in writes):
-            version = remove(version, added.rows.ids)  # type: ignore[arg-type]
-        version = version.adding(added, schema)
+        if len(segment):
+            version = dataclasses.replace(version, counters=counters)
+            if rows.ids is not None and segment.rows.ids is not None:
+                replaced = version.find(segment.rows.ids)
+                segment.rows = _with_kept_tags(version, segment.rows, replaced)
+                version = without(version, replaced)
+            version, added = version.adding(segment, schema), added + 1
+    if added > 1:
+        joined = Part.join(version.parts[-added:])
+        version = dataclasses.replace(version, parts=(*version.parts[:-added], joined))
     for write in writes:
         if write.ids is not None:
             try:
                 before = version.counters.count
-                version = remove(version, version.schema.check_ids(write.ids))
+                version = without(version, version.find(version.schema.check_ids(write.ids)))
                 write.result = before - version.counters.count
             except InvalidInput as refusal:
-                write.refusal = refusal
+                write.refusal = str(refusal)
     gone = np.concatenate(deleted)
-    if added is None and len(gone) == 0:
+    if not added and len(gone) == 0:
         return None
-    return Change(_with_one_tail(next_revision(version), merging), added, gone)
+    new = version.parts[-1].segment if added else None
+    return Change(_with_one_tail(next_revision(version), merging), new, gone)
 
 
 def swapped(version: Version, old: list[Part], merged: list[Segment]) -> Version:

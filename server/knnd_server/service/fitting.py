@@ -8,6 +8,7 @@ from knnd.messages import Condensation
 from knnd.settings import INDEX_OPTIONS, Settings, checked
 from knnd.values import Rows
 from knnd_server.insight import editing, tuning
+from knnd_server.models.erasure import erased
 from knnd_server.models.schema import Schema
 from knnd_server.models.version import Version
 from knnd_server.models.writes import new_segment
@@ -43,6 +44,6 @@ def copied(
     kept = {name: value for name, value in vars(old).items() if name not in dropped}
     settings = dataclasses.replace(Settings.of(kept | chosen | options), p=old.p)
     schema = dataclasses.replace(source.schema, settings=settings, tuning=None, sharded=False)
-    version = source.subset(rows, schema)
+    version = erased(source.subset(rows, schema))
     check_index(settings, version.parts[0].segment.points)
     return version, report

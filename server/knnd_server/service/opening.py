@@ -18,8 +18,8 @@ def open_catalog(options: ServerOptions, stack: contextlib.ExitStack) -> Catalog
     if options.dask:
         sharding = DaskSharding(stack.enter_context(contextlib.closing(Cluster(options.dask))))
     if root and options.read_only:
-        return Replica(DataDirectory.follow(root), sharding)
+        return Replica(DataDirectory.follow(root), sharding, options.max_memory)
     directory = DataDirectory.claim(root) if root else None
     if root and directory is None:
         raise Unavailable(f"another knnd process holds {root}")
-    return Catalog(directory, sharding)
+    return Catalog(directory, sharding, options.max_memory)

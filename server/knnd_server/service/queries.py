@@ -9,8 +9,10 @@ from knnd._transport.batcher import Batcher
 from knnd.errors import InvalidInput
 from knnd.messages import QueryRequest, QueryResponse
 from knnd.values import count_rows
+from knnd_server.cancellation import check_cancelled, shielded
 from knnd_server.insight.conformal_cache import ConformalCache
-from knnd_server.limits import MAX_REPLY_BYTES, in_units
+from knnd_server.limits import MAX_REPLY_BYTES
+from knnd_server.memory import in_units
 from knnd_server.models.catalog import Catalog
 from knnd_server.search import POOL, working_alone
 from knnd_server.service.query_plan import QueryPlan
@@ -29,19 +31,22 @@ class Queries:
     def answer(self, request: QueryRequest) -> QueryResponse:
         if like := merging.likeness(request):  # these never queue behind large ones
             return self._small.submit(like, request) or self._answer(request)
-        with self._large:
+        with self._large, self._catalog.using(request.model):
+            check_cancelled()
             return self._answer(request)
 
     def stream(
         self, first: QueryRequest, requests: Iterable[QueryRequest]
     ) -> Iterator[QueryResponse]:
-        plan = QueryPlan(self._catalog.get(first.model), first, self._conformal)
-        for request in requests:
-            for piece in plan.pieces(request.points):
-                self.on_batch(count_rows(piece))
-                with self._large:  # not held while the caller is sending or reading
-                    answer = plan.answer(piece)
-                yield answer
+        with self._catalog.using(first.model) as model:
+            plan = QueryPlan(model, first, self._conformal)
+            for request in requests:
+                for piece in plan.pieces(request.points):
+                    self.on_batch(count_rows(piece))
+                    with self._large:  # not held while the caller is sending or reading
+                        check_cancelled()
+                        answer = plan.answer(piece)
+                    yield answer
 
     def _answer(self, request: QueryRequest) -> QueryResponse:
         plan = QueryPlan(self._catalog.get(request.model), request, self._conformal)
@@ -62,5 +67,5 @@ class Queries:
     ) -> list[QueryResponse | None]:
         if len(requests) == 1:
             return [self._answer(requests[0])]
-        with working_alone():
+        with working_alone(), shielded():
             return merging.together(requests, self._answer)

@@ -3,24 +3,28 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from knnd import messages as m
-from knnd.errors import InvalidInput, NotFound, ReadOnly, show_all
+from knnd.errors import Error, InvalidInput, NotFound, ReadOnly, show_all
 from knnd.settings import checked
-from knnd.values import Rows
+from knnd.values import Rows, size_in_bytes
+from knnd_server.cancellation import check_cancelled
 from knnd_server.insight import editing, evaluation, validation
-from knnd_server.limits import MAX_HELD_OUT, MemoryBudget
-from knnd_server.models.catalog import Catalog, check_name
-from knnd_server.models.model import Retired
+from knnd_server.limits import MAX_HELD_OUT
+from knnd_server.models.cache import check_name
+from knnd_server.models.catalog import Catalog
+from knnd_server.models.model import Model, Retired
 from knnd_server.models.tags import checked_predicates
 from knnd_server.models.version import Version
 from knnd_server.models.writes import Write
 from knnd_server.search import working_alone
 from knnd_server.service import fitting
+from knnd_server.service.backup import backup
+from knnd_server.service.jobs import Jobs
 from knnd_server.service.queries import Queries
 from knnd_server.service.uploads import first_of, gathered_ids, gathered_rows, pieces_of
 
@@ -30,10 +34,9 @@ _READ_BYTES = 2 << 20
 class Service:
     """Each method takes a call's requests and yields its replies."""
 
-    def __init__(self, catalog: Catalog, max_memory: int | None = None) -> None:
-        self.catalog = catalog
-        self.queries = Queries(catalog)
-        self._budget = MemoryBudget(max_memory, self._held)
+    def __init__(self, catalog: Catalog) -> None:
+        self.catalog, self.memory = catalog, catalog.memory
+        self.queries, self._jobs = Queries(catalog), Jobs()
         self.query, self.stream_query = self.queries.answer, self.queries.stream
         self._methods = {
             rpc.name: getattr(self, re.sub(r"(?<=.)([A-Z])", r"_\1", rpc.name).lower())
@@ -41,19 +44,35 @@ class Service:
         }
 
     def call(self, rpc: m.Rpc, requests: Iterable[Any]) -> Iterator[Any]:
-        if self.catalog.read_only and (rpc.writes or rpc is m.BACKUP):
-            raise ReadOnly("this server is a read-only replica; send that to the writer")
+        if (rpc.writes or rpc is m.BACKUP) and not self.catalog.writable:
+            raise ReadOnly(
+                "this server is a read-only replica; send that to the writer"
+                if self.catalog.read_only
+                else "this client was opened before a fork, and only the parent process can write "
+                "with it; to write from several processes, run `knnd serve` on the directory"
+            )
         first, whole = first_of(requests)
-        replies = (
-            self._methods[rpc.name](first, whole) if rpc.upload else self._methods[rpc.name](first)
-        )
+        method = self._methods[rpc.name]
+        replies = method(first, whole) if rpc.upload else method(first)
         return replies if isinstance(replies, Iterator) else iter([replies])
 
     def close(self, tidy: bool = True) -> None:
         self.catalog.close(tidy)
 
-    def _held(self) -> int:
-        return sum(model.version.size for model in self.catalog.loaded())
+    def warm_up(self) -> None:
+        """Loads the models that fit in memory and searches each, so that no caller has to wait for
+        the disk, an index or a kernel.
+        """
+        for name in self.catalog.names():
+            check_cancelled()
+            with contextlib.suppress(Error):  # its callers will hear of it
+                if model := self.catalog.preload(name):
+                    with model.in_use():
+                        version = model.version
+                        for part in version.parts:
+                            part.segment.build_index(version.schema.settings)
+                            part.segment.build_lookups()
+                        version.search(version.points(version.live_rows()[:1]).as_queries(), 1)
 
     # Models
 
@@ -66,28 +85,30 @@ class Service:
             return m.ModelResponse(earlier.describe())
         with self.catalog.draft(name, first.request_id) as draft, contextlib.ExitStack() as stack:
             if "shards" in options and sharding and draft:
-                version = sharding.fit(
-                    draft.folder, pieces_of(first, stream, self._budget), options
-                )
+                pieces = pieces_of(first, stream, stack.enter_context(self.memory.reserve(0)))
+                version = sharding.fit(draft.folder, pieces, options)
             else:
-                rows = stack.enter_context(gathered_rows(first, stream, self._budget))
+                rows = stack.enter_context(gathered_rows(first, stream, self.memory))
+                stack.enter_context(
+                    self._jobs.turn(size_in_bytes(rows), options.get("tune", False))
+                )
                 version = fitting.fitted(rows, options)
-            return m.ModelResponse(
-                self.catalog.publish(name, version, draft, first.replace).describe()
-            )
+            model = self.catalog.publish(name, version, draft, first.replace)
+        return m.ModelResponse(model.describe())
 
     def copy_model(self, request: m.CopyModelRequest) -> m.CopyModelResponse:
         check_name(name := request.model)
         options = fitting.copy_options(request.settings)
-        source = self.catalog.get(request.source).version
-        if earlier := self.catalog.earlier_fit(name, request.request_id, request.replace):
-            return m.CopyModelResponse(earlier.describe())
-        with (
-            self._budget.reserve(source.size),
-            self.catalog.draft(name, request.request_id) as draft,
-        ):
-            version, report = fitting.copied(source, options, request.condense)
-            model = self.catalog.publish(name, version, draft, request.replace)
+        with self.catalog.using(request.source) as source:
+            if earlier := self.catalog.earlier_fit(name, request.request_id, request.replace):
+                return m.CopyModelResponse(earlier.describe())
+            with (
+                self._jobs.turn(source.version.size, request.condense),
+                self.memory.reserve(source.version.size),
+                self.catalog.draft(name, request.request_id) as draft,
+            ):
+                version, report = fitting.copied(source.version, options, request.condense)
+                model = self.catalog.publish(name, version, draft, request.replace)
         return m.CopyModelResponse(model.describe(), report)
 
     def get_model(self, request: m.ModelRequest) -> m.ModelResponse:
@@ -100,6 +121,13 @@ class Service:
         self.catalog.drop(request.model)
         return m.Empty()
 
+    def recover_model(self, request: m.ModelRequest) -> m.RecoverModelResponse:
+        lost = self.catalog.recover(request.model)
+        return m.RecoverModelResponse(self.catalog.get(request.model).describe(), lost)
+
+    def backup(self, request: m.Empty) -> Iterator[m.BackupResponse]:
+        return backup(self.catalog)
+
     # Insight
 
     @contextlib.contextmanager
@@ -109,12 +137,15 @@ class Service:
         if first.rows is None:
             yield None
             return
-        with gathered_rows(first, stream, self._budget) as rows:
+        with gathered_rows(first, stream, self.memory, version.size) as rows:
             yield version.schema.check(dataclasses.replace(rows, ids=None, tags=None), stored=False)
 
     def evaluate(self, first: m.EvaluateRequest, stream: Iterable[Any]) -> m.Evaluation:
-        version = self.catalog.get(first.model).version
-        with self._tested_rows(version, first, stream) as rows:
+        with (
+            self.catalog.using(first.model) as model,
+            self._tested_rows(version := model.version, first, stream) as rows,
+            self._jobs.turn(),
+        ):
             report = evaluation.evaluate(version, rows, first.max_k)
             if not first.baselines:
                 return report
@@ -124,8 +155,10 @@ class Service:
             return dataclasses.replace(report, baselines=scores, notes=(*report.notes, note))
 
     def calibrate(self, first: m.CalibrateRequest, stream: Iterable[Any]) -> m.Empty:
-        model = self.catalog.get(first.model)
-        with self._tested_rows(model.version, first, stream) as rows:
+        with (
+            self.catalog.using(first.model) as model,
+            self._tested_rows(model.version, first, stream) as rows,
+        ):
             if rows is not None:
                 if not 1 <= len(rows) <= MAX_HELD_OUT:
                     raise InvalidInput(
@@ -136,70 +169,63 @@ class Service:
         return m.Empty()
 
     def find_suspects(self, request: m.FindSuspectsRequest) -> m.Suspects:
-        return editing.suspects(
-            self.catalog.get(request.model).version, checked({"k": request.k}).get("k")
-        )
+        with self.catalog.using(request.model) as model, self._jobs.turn():
+            return editing.suspects(model.version, checked({"k": request.k}).get("k"))
 
     # Points
 
-    def _write(self, name: str, write: Write) -> int | None:
+    def _changing[Result](self, name: str, change: Callable[[Model], Result]) -> Result:
         while True:
-            with contextlib.suppress(Retired):  # then it belongs to the fit that has the name now
-                result = self.catalog.get(name).write(write)
-                self.catalog.compactor.wake()
-                return result
+            # A change to a retired model belongs to the one that has its name now.
+            with contextlib.suppress(Retired), self.catalog.using(name) as model:
+                try:
+                    return change(model)
+                finally:
+                    self.catalog.compactor.watch(model)
 
     def upsert_points(
         self, first: m.UpsertPointsRequest, stream: Iterable[Any]
     ) -> m.UpsertPointsResponse:
-        self.catalog.get(first.model)
-        with gathered_rows(first, stream, self._budget) as rows:
-            return m.UpsertPointsResponse(self._write(first.model, Write(first.request_id, rows)))
+        with (
+            self.catalog.using(first.model) as model,
+            gathered_rows(first, stream, self.memory, model.size) as rows,
+        ):
+            write = Write(first.request_id, rows)
+            return m.UpsertPointsResponse(self._changing(first.model, lambda to: to.write(write)))
 
     def delete_points(
         self, first: m.DeletePointsRequest, stream: Iterable[Any]
     ) -> m.DeletePointsResponse:
-        ids = gathered_ids(first, stream, self._budget)
-        return m.DeletePointsResponse(
-            self._write(first.model, Write(first.request_id, ids=ids)) or 0
-        )
+        with self.catalog.using(first.model), gathered_ids(first, stream, self.memory) as ids:
+            write = Write(first.request_id, ids=ids)
+            return m.DeletePointsResponse(
+                self._changing(first.model, lambda to: to.write(write)) or 0
+            )
 
     def get_points(
         self, first: m.GetPointsRequest, stream: Iterable[Any]
     ) -> Iterator[m.GetPointsResponse]:
-        version = self.catalog.get(first.model).version
-        predicates = checked_predicates(first.where, version.schema.tag_kinds)
-        if first.ids is None:
-            rows = version.live_rows(predicates)
-            rows = validation.sample_of(rows, first.sample) if first.sample > 0 else rows
-        else:
-            ids = version.schema.check_ids(gathered_ids(first, stream, self._budget))
-            rows = version.find(ids)
-            if (rows < 0).any():
-                raise NotFound(f"there is no point with the id {show_all(ids[rows < 0])}")
-            rows = rows[np.isin(rows, version.live_rows(predicates))] if predicates else rows
-        step = max(_READ_BYTES * int(version.starts[-1]) // max(version.size, 1), 1)
-        for start in range(0, max(len(rows), 1), step):
-            yield m.GetPointsResponse(version.read(rows[start : start + step]))
+        with self.catalog.using(first.model) as model:
+            version = model.version
+            predicates = checked_predicates(first.where, version.schema.tag_kinds)
+            if first.ids is None:
+                rows = version.live_rows(predicates)
+                rows = validation.sample_of(rows, first.sample) if first.sample > 0 else rows
+            else:
+                with gathered_ids(first, stream, self.memory) as given:
+                    rows = version.find(ids := version.schema.check_ids(given))
+                if (rows < 0).any():
+                    raise NotFound(f"there is no point with the id {show_all(ids[rows < 0])}")
+                rows = rows[np.isin(rows, version.live_rows(predicates))] if predicates else rows
+            step = max(_READ_BYTES * int(version.starts[-1]) // max(version.size, 1), 1)
+            for start in range(0, max(len(rows), 1), step):
+                yield m.GetPointsResponse(version.read(rows[start : start + step]))
 
     def compact_model(self, request: m.ModelRequest) -> m.Empty:
-        model = self.catalog.get(request.model)
-        with working_alone():  # the other cores stay with the queries
-            model.merge()
-        model.checkpoint()
+        def compact(model: Model) -> None:
+            with self._jobs.turn(model.version.size), working_alone():  # queries keep other cores
+                model.merge()
+            model.checkpoint()
+
+        self._changing(request.model, compact)
         return m.Empty()
-
-    def backup(self, request: m.Empty) -> Iterator[m.BackupResponse]:
-        if self.catalog.directory is None:
-            raise InvalidInput("a temporary service has no files to back up; give it a directory")
-        for name in self.catalog.names():
-            with contextlib.suppress(NotFound):  # dropped since it was listed
-                yield from self._copy_of(name)
-
-    def _copy_of(self, name: str) -> Iterator[m.BackupResponse]:
-        while True:
-            with contextlib.suppress(Retired), contextlib.ExitStack() as stack:
-                for path, file in self.catalog.get(name).snapshot(stack).items():
-                    while data := file.read(_READ_BYTES):
-                        yield m.BackupResponse(path, data)
-                return

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from knnd.errors import InvalidInput
-from knnd.values import Column, Rows, Sparse, join, size_in_bytes
+from knnd.values import Column, Rows, Sparse, join
+from knnd_server.cancellation import check_cancelled
 from knnd_server.features.arrays import kernel_type
-from knnd_server.limits import MAX_POINTS, MAX_REQUEST_ID, MemoryBudget
-
-_HELD_PER_BYTE = 1.5  # the rows and their index
-_HELD_PER_ROW = 64
+from knnd_server.limits import MAX_POINTS, MAX_REQUEST_ID
+from knnd_server.memory import MemoryAccount, Reservation
+from knnd_server.models.footprint import ROW_BYTES, held_bytes, segment_bytes
 
 
 def first_of(requests: Iterable[Any]) -> tuple[Any, Iterator[Any]]:
@@ -33,6 +33,7 @@ def _counted(parts: Iterable[Any], total: int, declared: bool) -> Iterator[Any]:
     for part in parts:
         if part is None:
             raise InvalidInput("every message of an upload must hold its rows or ids")
+        check_cancelled()
         received += len(part)
         if received > total:
             raise InvalidInput(f"the stream holds more rows than its total_rows of {total}")
@@ -79,21 +80,25 @@ def _checked_rows(first: Any, requests: Iterable[Any], total: int) -> Iterator[R
 
 
 @contextlib.contextmanager
-def gathered_rows(first: Any, requests: Iterable[Any], budget: MemoryBudget) -> Iterator[Rows]:
-    """All the rows of an upload. Their memory stays reserved while the block runs."""
+def gathered_rows(
+    first: Any, requests: Iterable[Any], memory: MemoryAccount, beside: int = 0
+) -> Iterator[Rows]:
+    """All the rows of an upload. Memory is reserved as they arrive, and until the block ends.
+
+    An upload that could not fit `beside` its model is refused on its first message.
+    """
     opening, total = first.rows, _total(first, first.rows)
     if opening is None or (total and not len(opening)):
         raise InvalidInput("the first message of an upload must hold rows")
-    points, per_row = opening.points, size_in_bytes(opening) / max(len(opening), 1)
+    memory.require(segment_bytes(opening) * total // max(len(opening), 1), beside)
+    points = opening.points
     dense = isinstance(points, np.ndarray) and points.ndim == 2
-    if dense:
-        widening = np.dtype(kernel_type(points.dtype)).itemsize - points.itemsize
-        per_row += widening * points.shape[1]
-    with budget.reserve(int(total * (per_row * _HELD_PER_BYTE + _HELD_PER_ROW))):
-        # A matrix is filled in place, so that it is never held twice.
+    with memory.reserve(0) as room:
+        # A matrix is filled in place, so that it is never held twice. Its pages cost nothing yet.
         matrix = np.empty((total, points.shape[1]), kernel_type(points.dtype)) if dense else None
         parts, filled = [], 0
         for part in _checked_rows(first, requests, total):
+            room.resize(room.size + segment_bytes(part))
             if matrix is not None:
                 matrix[filled : filled + len(part)] = part.points
                 filled += len(part)
@@ -104,17 +109,22 @@ def gathered_rows(first: Any, requests: Iterable[Any], budget: MemoryBudget) -> 
         yield rows if matrix is None else dataclasses.replace(rows, points=matrix)
 
 
-def pieces_of(first: Any, requests: Iterable[Any], budget: MemoryBudget) -> Iterator[Rows]:
+def pieces_of(first: Any, requests: Iterable[Any], room: Reservation) -> Iterator[Rows]:
     """An upload's rows as they come, for a model that keeps their points elsewhere."""
-    total = _total(first, first.rows)
-    with budget.reserve(total * _HELD_PER_ROW):
-        yield from _checked_rows(first, requests, total)
+    for part in _checked_rows(first, requests, _total(first, first.rows)):
+        room.resize(
+            room.size + segment_bytes(dataclasses.replace(part, points=np.empty((len(part), 0))))
+        )
+        yield part
 
 
-def gathered_ids(first: Any, requests: Iterable[Any], budget: MemoryBudget) -> Column:
-    total = _total(first, first.ids)
-    with budget.reserve(total * _HELD_PER_ROW):
-        parts = list(_counted((request.ids for request in requests), total, bool(first.total_rows)))
-        if any(part.ndim != 1 for part in parts):
-            raise InvalidInput("ids must have one dimension")
-        return join(parts)  # type: ignore[no-any-return]
+@contextlib.contextmanager
+def gathered_ids(first: Any, requests: Iterable[Any], memory: MemoryAccount) -> Iterator[Column]:
+    total, parts = _total(first, first.ids), []
+    with memory.reserve(0, essential=True) as room:
+        for part in _counted((request.ids for request in requests), total, bool(first.total_rows)):
+            if part.ndim != 1:
+                raise InvalidInput("ids must have one dimension")
+            room.resize(room.size + held_bytes(part) + ROW_BYTES * len(part))
+            parts.append(part)
+        yield join(parts)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -60,8 +60,8 @@ def rows_to_batch(rows: Rows, sequence: Array) -> Any:
     return _batch(columns, metadata)
 
 
-def batch_to_rows(batch: Any, with_points: bool = True) -> tuple[Rows, Array]:
-    """The rows and their sequence numbers. Without points, the numbers stand in for them."""
+def batch_to_rows(batch: Any) -> tuple[Rows, Array]:
+    """The rows and their sequence numbers. Where points were not read, the numbers stand in."""
     columns, metadata = _columns(batch)
     sequence = to_column(columns["sequence"])
 
@@ -72,14 +72,26 @@ def batch_to_rows(batch: Any, with_points: bool = True) -> tuple[Rows, Array]:
         names = [name for name in columns if prefix and name.startswith(prefix)]
         return {name.partition(":")[2]: to_column(columns[name]) for name in names} or None
 
-    if with_points and "width" in metadata:
+    if "sparse_columns" in columns:
         entries, values = columns["sparse_columns"], columns["sparse_values"]
         offsets, places, numbers = map(to_column, (entries.offsets, entries.values, values.values))
         points: Any = Sparse(offsets, places, numbers, metadata["width"])
     else:
-        points = read("points") if with_points else sequence
+        points = sequence if (found := read("points")) is None else found
     others = {field: read(field) for field in _COLUMNS | _PREFIXES if field != "points"}
     return Rows(points, **others), sequence
+
+
+def read_without_points(file: BinaryIO) -> tuple[Rows, Array, Rows]:
+    """As `batch_to_rows`, reading no points. Also gives no rows, with points in their true form."""
+    schema, skipped = (
+        pa.ipc.open_file(file).schema,
+        (_COLUMNS["points"], _PREFIXES["points"], "sparse_"),
+    )
+    wanted = [at for at, name in enumerate(schema.names) if not name.startswith(skipped)]
+    reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(included_fields=wanted))
+    empty = pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
+    return *batch_to_rows(reader.get_batch(0)), batch_to_rows(empty)[0]
 
 
 def arrays_to_batch(arrays: dict[str, Array], key: str) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 from knnd._files.durable import replacing
 from knnd.errors import Damaged
+from knnd_server.storage.faults import file_errors
 
 FORMAT = 1
 
@@ -43,28 +44,28 @@ class Manifest:
 
     def to_bytes(self) -> bytes:
         model = vars(self) | {"counters": vars(self.counters)}
-        return json.dumps({"format": FORMAT, "checksum": _checksum(model), "model": model}).encode()
-
-
-def _checksum(model: Any) -> int:
-    return zlib.crc32(json.dumps(model).encode())
+        text = json.dumps(model).encode()  # once only, since a vocabulary can make it long
+        return b'{"format": %d, "checksum": %d, "model": %b}' % (FORMAT, zlib.crc32(text), text)
 
 
 def write_manifest(path: Path, manifest: Manifest) -> None:
-    with replacing(path) as draft:
+    """The caller flushes the rename."""
+    with file_errors(path), replacing(path, flush_rename=False) as draft:
         draft.write_bytes(manifest.to_bytes())
 
 
 def read_manifest(path: Path) -> Manifest:
+    with file_errors(path, required=True):
+        data = path.read_bytes()
     try:
-        record = json.loads(path.read_bytes())
+        record = json.loads(data)
         if record["format"] > FORMAT:
             raise Damaged(
                 f"{path.name} is in format {record['format']}, and this release of knnd reads up "
                 f"to format {FORMAT}; upgrade knnd to open it"
             )
         model = record["model"]
-        if _checksum(model) != record["checksum"]:
+        if zlib.crc32(json.dumps(model).encode()) != record["checksum"]:
             raise Damaged(f"{path.name} does not match its checksum")
         return Manifest(**model | {"counters": Counters(**model["counters"])})
     except (ValueError, KeyError, TypeError) as error:

@@ -1,0 +1,81 @@
+"""Numbers for words, categories or labels, which can grow without being copied."""
+
+import itertools
+import math
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from knnd.values import Array
+
+_ENTRY_BYTES = 90  # a slot of a dict, and a number
+
+
+def _bytes(terms: Iterable[Any]) -> int:
+    return sum(sys.getsizeof(term) + _ENTRY_BYTES for term in terms)
+
+
+@dataclass(frozen=True, eq=False)
+class Lexicon:
+    """Immutable. Each term has the number that it got when first seen, for as long as it is kept.
+
+    A grown lexicon shares its older terms with its parent, and copies only the few recent ones.
+    """
+
+    _older: dict[Any, int] = field(default_factory=dict)
+    _recent: dict[Any, int] = field(default_factory=dict)
+    size: int = 0
+    """The next number. Those of erased terms are not used again."""
+    nbytes: int = 0
+
+    @classmethod
+    def of(cls, terms: Sequence[Any]) -> "Lexicon":
+        """From `listed`."""
+        numbers = dict(zip(terms, itertools.count()))
+        numbers.pop(None, None)
+        return cls(numbers, {}, len(terms), _bytes(numbers))
+
+    def listed(self) -> list[Any]:
+        """In order of number, with None in the place of an erased term."""
+        if len(self) == self.size:
+            return [*self._older, *self._recent]
+        terms: list[Any] = [None] * self.size
+        for term, number in itertools.chain(self._older.items(), self._recent.items()):
+            terms[number] = term
+        return terms
+
+    def __len__(self) -> int:
+        return len(self._older) + len(self._recent)
+
+    def numbers(self, terms: Iterable[Any]) -> Array:
+        """-1 for a term that it lacks."""
+        unknown: Iterable[int] = itertools.repeat(-1)
+        if self._recent:
+            terms = list(terms)
+            unknown = map(self._recent.get, terms, unknown)
+        return np.fromiter(map(self._older.get, terms, unknown), np.int64)
+
+    def lacking(self, terms: Iterable[Any]) -> list[Any]:
+        """Each once, in the order of first appearance. None is no term."""
+        older, recent = self._older, self._recent
+        return [t for t in dict.fromkeys(terms) if not (t is None or t in older or t in recent)]
+
+    def grown(self, terms: Iterable[Any]) -> "Lexicon":
+        if not (new := self.lacking(terms)):
+            return self
+        older, recent = self._older, self._recent | dict(zip(new, itertools.count(self.size)))
+        if len(recent) > 4 * math.isqrt(len(older)):
+            older, recent = (older | recent if older else recent), {}
+        return Lexicon(older, recent, self.size + len(new), self.nbytes + _bytes(new))
+
+    def keeping(self, numbers: Array) -> "Lexicon":
+        """With only the terms that have these numbers."""
+        kept = np.zeros(self.size, np.bool_)
+        kept[numbers] = True
+        if np.count_nonzero(kept) == len(self):
+            return self
+        pairs = zip(self.listed(), kept.tolist(), strict=True)
+        return Lexicon.of([term if wanted else None for term, wanted in pairs])

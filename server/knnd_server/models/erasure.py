@@ -1,0 +1,46 @@
+"""Removes what deleted rows have left outside their segments: words, categories and copies."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from knnd.values import Array, Rows
+from knnd_server.features.base import Encoding
+from knnd_server.models.version import Part, Version
+
+
+def erased(
+    version: Version, dropped: Sequence[Part] = (), terms: Sequence[list[Array]] = ()
+) -> Version:
+    """Without the words and categories that no row has, nor calibration rows that hold anything of
+    the `dropped` parts' deleted rows. No point moves, since every other term keeps its number.
+
+    `terms` are those in use, if not those of the version's own segments.
+    """
+    schema, rows = version.schema, version.held_out
+    terms = terms or [part.segment.terms(schema.encoding) for part in version.parts]
+    encoding = schema.encoding.keeping([np.concatenate(own) for own in zip(*terms, strict=True)])
+    if rows is not None and (gone := _tainted(version, rows, encoding, dropped)).any():
+        rows = None if gone.all() else rows[np.flatnonzero(~gone)]
+    return dataclasses.replace(
+        version, schema=dataclasses.replace(schema, encoding=encoding), held_out=rows
+    )
+
+
+def _tainted(version: Version, rows: Rows, kept: Encoding, dropped: Sequence[Part]) -> Array:
+    """The rows with an erased term or class, or that equal a deleted point and no live one."""
+    schema = version.schema
+    points = schema.encoding.encode(rows.points, 0).as_queries()
+    gone = np.zeros(len(rows), np.bool_)
+    if kept is not schema.encoding:
+        gone |= kept.count_known(kept.encode(rows.points, 0)) < schema.encoding.count_known(points)
+    if rows.labels is not None:  # a label that was never stored has the number -1
+        gone |= np.append(version.label_counts, 1)[schema.vocabulary.number(rows.labels)] == 0
+    copied = np.zeros(len(rows), np.bool_)
+    for part in dropped:
+        for piece in part.segment.pieces(~part.mask()):
+            copied |= version.of_only(piece).search(points, 1).distances[:, 0] == 0
+    suspects = np.flatnonzero(copied & ~gone)
+    gone[suspects] = ~(version.search(points[suspects], 1).distances == 0).any(axis=1)
+    return gone
