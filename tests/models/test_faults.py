@@ -3,6 +3,8 @@
 import errno
 import itertools
 import shutil
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -49,8 +51,14 @@ def in_the_foreground(monkeypatch):
 
 
 @pytest.fixture
-def template(tmp_path):
+def template():
     """As after a crash: with deleted rows, and writes that are only in the log."""
+    # In memory, since there are thousands of runs.
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as scratch:
+        yield crashed(Path(scratch))
+
+
+def crashed(tmp_path):
     with knnd.embedded(tmp_path / "live") as client:
         client.fit("unwritten", TEXTS, labels=range(12))
         model = client.fit("m", TEXTS, labels=range(12))

@@ -149,7 +149,7 @@ def test_on_a_full_disk_queries_and_backups_go_on_and_writes_return_with_room(tm
             model.upsert([[-1, -1]])
     most = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
     full = (
-        f"import os, resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (0, {most})); "
+        f"import os, resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (99, {most})); "
         "os.execv(sys.argv[1], sys.argv[1:])"
     )
     for restart in range(2):

@@ -13,7 +13,7 @@ import pytest
 import knnd
 from knnd.local import ServerOptions, runtime
 from knnd_server.search.indexes.ivf import index as ivf
-from knnd_server.storage import batches, fit_store
+from knnd_server.storage import batches, manifest
 
 RANDOM = np.random.default_rng(0)
 POINTS, QUERIES = RANDOM.normal(size=(1200, 40)), RANDOM.normal(size=(50, 40))
@@ -54,13 +54,13 @@ def test_a_restart_changes_nothing_and_reuses_the_index(tmp_path, stored, monkey
         assert answers(client) == stored
 
 
-@pytest.mark.parametrize("failing", ["write_batch", "write_manifest"])
+@pytest.mark.parametrize("failing", ["write_batch", "replacing"])
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EIO])
 @pytest.mark.parametrize("name", ["m", "new"])
 def test_a_failed_fit_leaves_nothing_and_replaces_nothing(
     tmp_path, stored, monkeypatch, failing, code, name
 ):
-    def fail(*_):
+    def fail(*_, **__):
         raise OSError(code, "failed")
 
     before = listing(tmp_path)
@@ -69,7 +69,7 @@ def test_a_failed_fit_leaves_nothing_and_replaces_nothing(
             monkeypatch.context() as patched,
             pytest.raises(knnd.Full if code == errno.ENOSPC else knnd.Unavailable),
         ):
-            patched.setattr(batches if failing == "write_batch" else fit_store, failing, fail)
+            patched.setattr(batches if failing == "write_batch" else manifest, failing, fail)
             client.fit(name, POINTS + 1, replace=True)
         assert answers(client) == stored and listing(tmp_path) == before
 
@@ -126,8 +126,8 @@ def test_a_damaged_index_cache_is_rebuilt(tmp_path, stored):
 def test_a_manifest_that_cannot_be_trusted_is_refused_and_its_files_kept(
     tmp_path, stored, edit, cause
 ):
-    (manifest,) = tmp_path.glob("models/m-*.json")
-    manifest.write_text(edit(manifest.read_text()))
+    (path,) = tmp_path.glob("models/m-*.json")
+    path.write_text(edit(path.read_text()))
     before = listing(tmp_path)
     with knnd.embedded(tmp_path) as client, pytest.raises(knnd.Damaged, match=cause):
         client.model("m")

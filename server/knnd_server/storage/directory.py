@@ -13,7 +13,7 @@ from pathlib import Path
 
 from knnd._files.durable import sync
 from knnd.errors import Error, InvalidInput, Unavailable
-from knnd_server.storage.faults import file_errors, names_in, status
+from knnd_server.storage.faults import file_errors, flush_rename, names_in, status
 from knnd_server.storage.fit_store import FitStore, new_fit_id
 from knnd_server.storage.manifest import Counters, Manifest, read_manifest
 
@@ -54,12 +54,13 @@ class DataDirectory:
         """Takes a directory, making it if need be. None while another process holds it."""
         with file_errors(root):
             try:
-                root.mkdir(mode=0o700, parents=True, exist_ok=True)
-                (root / MODELS).mkdir(mode=0o700, exist_ok=True)
+                for folder in (root, root / MODELS):
+                    with contextlib.suppress(FileExistsError):
+                        folder.mkdir(mode=0o700, parents=True)
                 lock = os.open(root / "knnd.lock", os.O_CREAT | os.O_RDWR, 0o600)
             except OSError as error:
                 # The path is wrong, or else the fault may pass.
-                wrong = PermissionError, FileExistsError, FileNotFoundError, NotADirectoryError
+                wrong = PermissionError, FileNotFoundError, NotADirectoryError
                 kind = InvalidInput if isinstance(error, wrong) else Unavailable
                 raise kind(f"cannot use {root} as a data directory: {error.strerror}") from None
             _claimed.add(directory := cls(root, lock))
@@ -131,7 +132,7 @@ class DataDirectory:
         """Removing the manifest is the moment at which a model ends."""
         with file_errors(self._manifest(name)):
             self._manifest(name).unlink()
-            sync(self.models)
+        flush_rename(self._manifest(name))
 
     def remove_fits(self, name: str, but: str) -> None:
         """Removes the folders of a model's earlier fits, whatever state their manifest was in."""

@@ -7,6 +7,7 @@ import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
+from knnd._files.durable import sync
 from knnd.errors import Damaged, Error, Full, Unavailable
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -38,6 +39,17 @@ def file_errors(path: Path, required: bool = False) -> Iterator[None]:
         raise Unavailable(f"the server cannot use {short(path)} just now: {cause}") from error
     except sqlite3.DatabaseError as error:
         raise Damaged(f"{short(path)}: {error}") from error
+
+
+def flush_rename(path: Path) -> None:
+    """After a file has been put in place, or removed. By then a failure cannot undo that."""
+    try:
+        sync(path.parent)
+    except OSError as error:
+        raise Unavailable(
+            f"the server cannot flush {short(path)} to its disk: {error.strerror}; the change may "
+            "have taken effect"
+        ) from error
 
 
 def status(path: Path) -> os.stat_result | None:

@@ -7,10 +7,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from knnd._files.durable import sync
-from knnd.errors import Damaged, Unavailable
+from knnd.errors import Damaged
 from knnd_server.storage.acknowledged import read_note, write_note
-from knnd_server.storage.faults import file_errors, names_in
+from knnd_server.storage.faults import file_errors, flush_rename, names_in
 from knnd_server.storage.folder import INDEX_SUFFIX, Folder, stem_of, verify
 from knnd_server.storage.log import Commit, Log
 from knnd_server.storage.manifest import Counters, Manifest, write_manifest
@@ -50,13 +49,7 @@ class FitStore:
     def _settle(self) -> None:
         """Nothing may rest on a manifest that a power cut could still take back."""
         if not self._synced:
-            try:
-                sync(self._path.parent)
-            except OSError as error:
-                raise Unavailable(
-                    f"the server cannot flush {self._path.name} to its disk: {error.strerror}; "
-                    "the change may have taken effect"
-                ) from error
+            flush_rename(self._path)
             self._synced = True
 
     def commit(self, commit: Commit, receipts: dict[str, int | None]) -> None:
