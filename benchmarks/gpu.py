@@ -6,10 +6,12 @@ It needs only Python 3.12, NumPy, torch with Triton, numba, grpcio, protobuf and
 """
 
 import argparse
+import asyncio
 import contextlib
 import functools
 import itertools
 import os
+import secrets
 import sys
 
 # A GPU machine's protobuf may be older than our generator. The messages use nothing new of it.
@@ -20,10 +22,11 @@ import torch
 import knnd
 from benchmarks import harness
 from benchmarks.harness import Table, race, times
-from knnd_server.api.admission import Admission
-from knnd_server.api.auth import Tokens
+from knnd.local import ServerOptions
+from knnd_server.api.auth import Access
+from knnd_server.api.dispatch import Dispatcher, LoopThread
 from knnd_server.api.grpc.knn import knn_handler
-from knnd_server.api.grpc.transport import admitted, listen
+from knnd_server.api.grpc.transport import Port, listen
 from knnd_server.models.catalog import Catalog
 from knnd_server.search.indexes.gpu import self_check
 from knnd_server.service.service import Service
@@ -115,6 +118,11 @@ def measure(data, device, clients, table):
         )
 
 
+async def serve(service, token):
+    port = Port(Dispatcher(service, 16, 60), Access(ServerOptions(None, tokens=(token,))))
+    return await listen("127.0.0.1:0", [knn_handler(port)], 60)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda:0", help="cpu only tries this script out")
@@ -124,16 +132,15 @@ def main():
     if (on_gpu := arguments.device != "cpu") and not torch.cuda.is_available():
         sys.exit("there is no GPU here")
     service = Service(Catalog(None))
-    admit = functools.partial(admitted, Admission(16), Tokens())
-    server, port = listen("127.0.0.1:0", [knn_handler(service, admit)], 16)
-    server.start()
+    loop, token = LoopThread(asyncio.new_event_loop()), secrets.token_hex(16)
+    server, port = loop.run(serve(service, token))
     title = (
         f"Rows a second on {torch.cuda.get_device_name(arguments.device) if on_gpu else 'the CPU'}"
     )
     table = Table(
         title, "set", "k", "batch", "in process", "through gRPC", "lead over float32", "peers"
     )
-    with knnd.Client(service) as local, knnd.connect(f"127.0.0.1:{port}") as remote:
+    with knnd.Client(service) as local, knnd.connect(f"127.0.0.1:{port}", token=token) as remote:
         for dimensions in (128, 768):
             if on_gpu and not self_check.kernel_works(torch.device(arguments.device), dimensions):
                 print("The Triton kernel failed its check, so these are the plain path's figures.")
@@ -143,7 +150,7 @@ def main():
                 (local, remote),
                 table,
             )
-    server.stop(None)
+    loop.run(server.stop(None))
 
 
 if __name__ == "__main__":

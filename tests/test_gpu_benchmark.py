@@ -6,7 +6,7 @@ from pathlib import Path
 
 ABSENT = (
     "faiss dask distributed grpc_health grpc_reflection prometheus_client sklearn scipy pandas "
-    "threadpoolctl matplotlib platformdirs typer rich python_calamine"
+    "threadpoolctl matplotlib platformdirs typer rich python_calamine uvloop httptools msgspec"
 )
 SCRIPT = f"""
 import runpy, sys

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from knnd._transport.asynchronous import AsyncRemote
 from knnd._transport.calls import Awaiting, Call
-from knnd._transport.channel import Endpoint
+from knnd._transport.links import Endpoint
 from knnd.client import DEFAULT_ADDRESS, RETRIES, BaseClient
 from knnd.errors import Unavailable
 from knnd.messages import ModelResponse

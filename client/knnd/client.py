@@ -1,6 +1,6 @@
 """The client: what works on whole models."""
 
-__lazy_modules__ = ["knnd._transport.channel", "knnd._transport.blocking"]
+__lazy_modules__ = ["knnd._transport.links", "knnd._transport.blocking"]
 
 import os
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from knnd._data import inputs
 from knnd._files.backup import write_backup
 from knnd._transport.blocking import Remote
 from knnd._transport.calls import Blocking, Call, operation, single
-from knnd._transport.channel import Endpoint
+from knnd._transport.links import Endpoint
 from knnd.errors import InvalidInput, Unavailable, show
 from knnd.messages import ModelInfo, Transport
 from knnd.model import BaseModel, request_id

@@ -1,7 +1,8 @@
 """Running the service in this process, or reaching the process that holds its directory."""
 
-__lazy_modules__ = ["knnd._transport.channel", "knnd._transport.blocking"]
+__lazy_modules__ = ["knnd._transport.links", "knnd._transport.blocking"]
 
+import contextlib
 import importlib.metadata
 import logging
 import os
@@ -13,12 +14,14 @@ from pathlib import Path
 from typing import Protocol, cast
 
 from knnd._transport.blocking import Remote
-from knnd._transport.channel import Endpoint
+from knnd._transport.links import Endpoint
 from knnd.client import RETRIES, Client
 from knnd.errors import Unavailable
 from knnd.messages import Transport
 
 SOCKET_NAME = "knnd.sock"
+LIVENESS, READINESS = "liveness", "readiness"
+"""Service names for the standard health check."""
 _log = logging.getLogger("knnd")
 
 
@@ -41,6 +44,8 @@ class ServerOptions:
     max_memory: int | None = None
     dask: str | None = None
     read_only: bool = False
+    threads: int | None = None
+    idle_timeout: float = 30.0
 
 
 class RunningServer(Protocol):
@@ -73,17 +78,35 @@ class SocketLink:
     """A short, plain path to a directory's socket. Socket paths stop at about 100 bytes."""
 
     def __init__(self, directory: Path) -> None:
-        self._holder = tempfile.TemporaryDirectory(prefix="knnd-")
-        link = Path(self._holder.name, "to")
-        link.symlink_to(directory.resolve())
-        self.path = link / SOCKET_NAME
+        self._holder: tempfile.TemporaryDirectory[str] | None = None
+        self.directory = directory.resolve()
+        with contextlib.suppress(OSError):  # on a full disk, the path itself may be short enough
+            self._holder = tempfile.TemporaryDirectory(prefix="knnd-")
+            (link := Path(self._holder.name, "to")).symlink_to(self.directory)
+            self.directory = link
+        self.path = self.directory / SOCKET_NAME
+
+    def spare(self) -> Path:
+        """Where a server listens if its directory cannot hold a socket."""
+        if self._holder is None:
+            raise Unavailable("the temporary directory cannot be written")
+        return Path(self._holder.name, SOCKET_NAME)
 
     def answers(self) -> bool:
-        with socket.socket(socket.AF_UNIX) as probe:
+        """Whether a server is there. A plain file in the socket's place names its spare."""
+        with contextlib.suppress(OSError, ValueError), socket.socket(socket.AF_UNIX) as probe:
+            if self.path.is_file():
+                spare = Path(os.fsdecode(self.path.read_bytes()))
+                # After a crash, another user could have made a folder of that name.
+                if spare.parent.lstat().st_uid not in (os.geteuid(), self.path.stat().st_uid):
+                    return False
+                self.path = spare
             return probe.connect_ex(str(self.path)) == 0
+        return False
 
     def remove(self) -> None:
-        self._holder.cleanup()
+        if self._holder:
+            self._holder.cleanup()
 
 
 def _through_socket(directory: Path) -> Transport | None:

@@ -1,6 +1,7 @@
 """Security, limits, metrics and draining."""
 
 import datetime
+import functools
 import json
 import signal
 import subprocess
@@ -21,9 +22,12 @@ from knnd import messages
 from knnd._transport import wire
 from knnd.local import ServerOptions
 from knnd.v1 import service_pb2 as pb
+from knnd_cli.commands.serving import health
 from knnd_server.api import auth
 from knnd_server.api.grpc import inference
 from knnd_server.models.version import Version
+from knnd_server.search import POOL
+from knnd_server.service.service import Service
 from processes import eventually, free_port, serving
 
 WRITER, READER = "writer-0123456789", "reader-0123456789"
@@ -144,7 +148,7 @@ def test_listening_beyond_loopback_needs_protection(tmp_path):
         for strong in ({"tokens": (WRITER,)}, {"client_ca": cert}):
             assert auth.checked_tls(ServerOptions(None, host, **tls, **strong)) is not None
     with pytest.raises(knnd.InvalidInput, match="16 or more"):
-        auth.Tokens(["short"])
+        auth.Access(ServerOptions(None, tokens=("short",)))
 
 
 def test_an_internal_error_reaches_the_log_and_not_the_caller(remote, monkeypatch, caplog):
@@ -193,7 +197,7 @@ def test_large_jobs_do_not_starve_small_ones_and_stop_when_they_expire(server, r
         assert model.neighbors([[1]]).ids.item() == 0
         assert all(isinstance(job.exception(), knnd.DeadlineExceeded) for job in jobs)
     stalled.set()
-    eventually(lambda: server.admission.queued == 0)
+    eventually(lambda: server.dispatcher.admission.queued == 0)
     assert sum(stalled.rows) < 300_000  # of the 1,200,000 that were sent
 
 
@@ -210,7 +214,7 @@ def test_the_memory_limit_is_checked_before_allocating(serve):
 
 def test_metrics(serve):
     port = free_port()
-    with knnd.connect(serve(metrics_port=port).address) as client:
+    with knnd.connect(serve(metrics_port=port, max_memory=10**9).address) as client:
         client.fit("m", [[1], [2]]).neighbors([[1]] * 3)
         with pytest.raises(knnd.NotFound):
             client.model("absent")
@@ -226,6 +230,8 @@ def test_metrics(serve):
         'knnd_request_seconds_count{method="Query"} 1.0',
         "knnd_batch_rows_sum 3.0",
         "knnd_queue_length 0.0",
+        "knnd_models_loaded 1.0",
+        'knnd_memory_bytes{kind="limit"} 1e+09',
         'knnd_points{model="m"} 2.0',
         'knnd_measured_recall{model="m"} 1.0',
     ):
@@ -262,3 +268,39 @@ def test_sigterm_lets_a_call_in_progress_finish(tmp_path):
             "draining",
             "stopped",
         ]
+
+
+def test_a_server_is_live_at_once_and_ready_when_warm(serve, monkeypatch, stalled):
+    warm = threading.Event()
+    monkeypatch.setattr(Service, "warm_up", lambda _: warm.wait(60))
+    address = serve(max_queue=1).address
+
+    def probes():
+        with grpc.insecure_channel(address) as channel:
+            check = health_pb2_grpc.HealthStub(channel).Check
+            said = [
+                check(health_pb2.HealthCheckRequest(service=name)).status == 1
+                for name in ("liveness", "readiness", "")
+            ]
+            return said + [
+                channel.unary_unary(f"/{inference.SERVICE.full_name}/{name}")(b"") == b"\x08\x01"
+                for name in ("ServerLive", "ServerReady")
+            ]
+
+    assert probes() == [True, False, False, True, False]
+    health(address, live=True)
+    with pytest.raises(knnd.Unavailable, match="warming up"):
+        health(address)
+    warm.set()
+    eventually(lambda: all(probes()))
+    with knnd.connect(address) as client, ThreadPoolExecutor(1) as threads:
+        threads.submit(client.fit("m", [[1]]).neighbors, np.ones((20, 1)))
+        eventually(lambda: 20 in stalled.rows)
+        assert all(probes())  # with the queue full
+        stalled.set()
+
+
+def test_threads_sets_the_size_of_the_pool(serve, request):
+    request.addfinalizer(functools.partial(POOL.resize, POOL.size))
+    serve(threads=5)
+    assert POOL.size == 5

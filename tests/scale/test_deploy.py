@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 import knnd
+from knnd.local import LIVENESS, READINESS
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 CHART = DEPLOY / "helm" / "knnd"
@@ -53,7 +54,12 @@ def test_the_chart_renders_in_each_mode():
         ("PersistentVolumeClaim", "knnd"),
     }
     assert "--tls-key=/tls/tls.key" in container(default)["args"]
-    assert container(default)["readinessProbe"]["grpc"] == {"port": 50052}
+    for probe, service in (("startup", LIVENESS), ("liveness", LIVENESS), ("readiness", READINESS)):
+        assert container(default)[f"{probe}Probe"]["grpc"] == {"port": 50052, "service": service}
+    (kernels,) = (m for m in container(default)["volumeMounts"] if m["mountPath"] == "/cache")
+    volumes = {v["name"]: v for v in default["Deployment", "knnd"]["template"]["spec"]["volumes"]}
+    assert "persistentVolumeClaim" in volumes[kernels["name"]] and not kernels.get("readOnly")
+    assert "--threads=3" in container(rendered("threads=3"))["args"]
     assert (
         "--client-ca=/tls/ca.crt" in container(rendered("tls.mutual=true", "tokenSecret="))["args"]
     )

@@ -2,32 +2,49 @@
 
 import asyncio
 import time
-from collections.abc import Hashable
+from collections.abc import Awaitable, Hashable
 from typing import Any
 
 import grpc
 
 from knnd._transport import merging
 from knnd._transport.batcher import Lanes
-from knnd._transport.channel import Attempts, Endpoint, Links
+from knnd._transport.channel import Attempts
+from knnd._transport.links import Endpoint, Link, Links
 from knnd.messages import Rpc
+
+_tasks: set[asyncio.Future[Any]] = set()  # the loop holds tasks only weakly
+
+
+def _spawn(work: Awaitable[Any]) -> asyncio.Future[Any]:
+    _tasks.add(task := asyncio.ensure_future(work))
+    task.add_done_callback(_tasks.discard)
+    return task
+
+
+class _AsyncLink(Link):
+    api = grpc.aio
+
+    def _in_background(self, stub: Any, timeout: float) -> Any:
+        return _spawn(stub(b"", timeout=timeout))
+
+    def _close(self, channel: Any) -> None:
+        _spawn(channel.close())
 
 
 class AsyncRemote:
     """It belongs to the event loop that it is made in."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._links = Links(grpc.aio, endpoint)
+        self._links = Links(_AsyncLink, endpoint)
         self._lanes = Lanes(self._links.lanes)
-        self._senders: set[asyncio.Task[None]] = set()  # the loop holds tasks only weakly
 
     async def call(self, rpc: Rpc, request: Any) -> list[Any]:
         start = time.monotonic()
         if self._lanes.count and (key := merging.likeness(request)):
             result = asyncio.get_running_loop().create_future()
             if self._lanes.add(key, (request, start, result)):
-                self._senders.add(sender := asyncio.create_task(self._send_batches(rpc, key)))
-                sender.add_done_callback(self._senders.discard)
+                _spawn(self._send_batches(rpc, key))
             if isinstance(reply := await result, BaseException):
                 raise reply
             if reply is not None:
@@ -36,23 +53,40 @@ class AsyncRemote:
 
     async def _send_batches(self, rpc: Rpc, key: Hashable) -> None:
         while batch := self._lanes.take(key):
-            if not (wanted := [call for call in batch if not call[2].done()]):
-                continue
-            requests, starts, results = map(list, zip(*wanted, strict=True))
-            try:
-                (reply,) = await self._send(rpc, merging.joined(requests), starts[0])
-                outcomes = merging.parted(requests, reply)
-            except (Exception, asyncio.CancelledError) as error:  # cancelled by closing the client
-                alone = isinstance(error, merging.REFUSALS) and len(requests) > 1
-                outcomes = [None if alone else error] * len(requests)
-            for result, outcome in zip(results, outcomes, strict=True):
-                if not result.done():
-                    result.set_result(outcome)
+            if wanted := [call for call in batch if not call[2].done()]:
+                await self._send_batch(rpc, *map(list, zip(*wanted, strict=True)))
+
+    async def _send_batch(
+        self, rpc: Rpc, requests: list[Any], starts: list[float], results: list[Any]
+    ) -> None:
+        sender: Any = asyncio.current_task()
+        waiting = set(results)
+
+        def abandoned(result: Any) -> None:
+            if result in waiting:
+                waiting.remove(result)
+                if not waiting:  # the last caller was cancelled, so the call is too
+                    sender.cancel()
+
+        for result in results:
+            result.add_done_callback(abandoned)
+        try:
+            (reply,) = await self._send(rpc, merging.joined(requests), starts[0])
+            outcomes = merging.parted(requests, reply)
+        except (Exception, asyncio.CancelledError) as error:
+            sender.uncancel()
+            alone = isinstance(error, merging.REFUSALS) and len(requests) > 1
+            outcomes = [None if alone else error] * len(requests)
+        waiting.clear()
+        for result, outcome in zip(results, outcomes, strict=True):
+            if not result.done():
+                result.set_result(outcome)
 
     async def _send(self, rpc: Rpc, request: Any, start: float) -> list[Any]:
         attempts = Attempts(self._links, rpc, request, start)
         load = attempts.route.response.load
         while True:
+            attempts.next_link()
             pending = attempts.start()
             try:
                 if attempts.route.shape.endswith("unary"):
@@ -63,4 +97,5 @@ class AsyncRemote:
 
     async def close(self) -> None:
         for link in self._links.all:
-            await link.channel.close()
+            for channel in link.channels():
+                await channel.close()

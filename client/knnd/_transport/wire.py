@@ -78,6 +78,13 @@ def read(message: Any, kind: type) -> Any:
         ) from None
 
 
+def parse(message_type: Any, data: bytes) -> Any:
+    try:
+        return message_type.FromString(data)
+    except DecodeError:
+        raise InvalidInput(f"the bytes are not a valid {message_type.DESCRIPTOR.name}") from None
+
+
 def _holds_large_matrix(request: Any) -> bool:
     points = getattr(getattr(request, "rows", request), "points", None)
     return isinstance(points, np.ndarray) and points.nbytes > _LARGE and points.dtype != object
@@ -120,12 +127,7 @@ class Codec:
         return typing.cast(bytes, message.SerializeToString())
 
     def parse(self, data: bytes) -> Any:
-        try:
-            message = self.message.FromString(data)
-        except DecodeError:
-            raise InvalidInput(
-                f"the bytes are not a valid {self.message.DESCRIPTOR.name}"
-            ) from None
+        message = parse(self.message, data)
         return getattr(message, self.inner) if self.inner else message
 
     def load(self, data: bytes) -> Any:

@@ -20,7 +20,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from sklearn.datasets import load_digits
 
 import knnd
-from knnd.local import ServerOptions, runtime
+from knnd.local import LIVENESS, ServerOptions, runtime
 from knnd_cli.flags import DataDir, data_directory, flag, listed
 from knnd_cli.terminal import progress
 
@@ -71,7 +71,12 @@ def serve(
     ] = None,
     read_token: Annotated[list[str] | None, flag("A read-only one.", "Security")] = None,
     insecure: Annotated[
-        bool, flag("Listen beyond loopback without TLS and a token.", "Security", "--insecure")
+        bool,
+        flag(
+            "Allow other users, and other machines, without TLS and a token.",
+            "Security",
+            "--insecure",
+        ),
     ] = False,
     health_port: Annotated[
         int | None, flag("Also answer health checks here, with no TLS.", "Limits", min=1, max=65535)
@@ -85,6 +90,13 @@ def serve(
     max_memory: Annotated[
         str | None, flag("For all models, such as 8GB. Default: 80% of the machine's.", "Limits")
     ] = None,
+    threads: Annotated[
+        int | None, flag("That search. Default: the cores it may use.", "Limits", min=1, max=1024)
+    ] = None,
+    idle_timeout: Annotated[
+        float,
+        flag("Seconds that a caller may take over one message.", "Limits", min=0.1, max=86400),
+    ] = ServerOptions.idle_timeout,
 ) -> None:
     """Run the gRPC server until it is stopped. It then finishes the calls in progress."""
     logging.getLogger().handlers[0].setFormatter(_JsonLines())
@@ -108,6 +120,8 @@ def serve(
         _size(max_memory),
         dask,
         read_only,
+        threads,
+        idle_timeout,
     )
     runtime().own_this_process()
     server = runtime().start_server(options)
@@ -121,18 +135,19 @@ def health(
     address: Annotated[
         str, typer.Argument(help="A server's --health-port, or its port if it has no TLS.")
     ] = "localhost:50051",
+    live: Annotated[bool, flag("Only ask whether it is alive.", None, "--live")] = False,
 ) -> None:
-    """Exit with 0 if a server is serving."""
+    """Exit with 0 if a server is ready for calls."""
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         try:
             reply = health_pb2_grpc.HealthStub(channel).Check(
-                health_pb2.HealthCheckRequest(), timeout=5
+                health_pb2.HealthCheckRequest(service=LIVENESS if live else ""), timeout=5
             )
         except grpc.RpcError as error:
             raise knnd.Unavailable(f"{address} does not answer: {error.code().name}") from None
     if reply.status != health_pb2.HealthCheckResponse.SERVING:
-        raise knnd.Unavailable(f"{address} is draining")
-    print("serving")
+        raise knnd.Unavailable(f"{address} is alive, but warming up or draining")
+    print("alive" if live else "serving")
 
 
 def demo() -> None:

@@ -12,6 +12,7 @@ tokenSecret: knnd-tokens
 # Set this to run without TLS or without a token, on a network that you trust.
 insecure: false
 
+# One volume holds the models, and compiled kernels in its folder `cache`.
 persistence:
   size: 20Gi
   storageClass: ""
@@ -21,6 +22,9 @@ persistence:
 
 # Read-only replicas, behind the headless service RELEASE-replicas.
 replicas: 0
+
+# Threads that search. 0 follows the CPU limit, or with no limit takes every core of the node.
+threads: 0
 
 # GPUs for each pod. They need the CUDA image.
 gpus: 0

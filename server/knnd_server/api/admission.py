@@ -1,54 +1,69 @@
-"""Admission control: the token check, the bounded queue, and what a caller is told of a failure."""
+"""Admission control: the bounded queue, memory for messages, and what a failed call is told."""
 
 import contextlib
 import logging
 import secrets
 import threading
-import time
 from collections.abc import Callable, Iterator
 
+from knnd._transport.wire import MAX_MESSAGE_BYTES
 from knnd.errors import Error, Full, Overloaded
-from knnd_server.api.auth import Tokens
+from knnd_server.memory import MemoryAccount
 
 _log = logging.getLogger(__name__)
+DECODING_COPIES = 3
+"""A request is held as bytes, as a parsed message, and as arrays."""
+_SMALL_BYTES = 1 << 19  # the queue alone bounds what such messages take
+_SPARE_BYTES = DECODING_COPIES * MAX_MESSAGE_BYTES
 
 
 class Admission:
-    """Counts the calls that are running or waiting, over all of a server's ports."""
+    """Counts the calls that the server is working on, over all ports. Used on the event loop."""
 
     def __init__(self, max_queue: int) -> None:
-        self.queued, self.max_queue = 0, max_queue
+        self.queued, self._max_queue = 0, max_queue
         self.observe: Callable[[str, str, float], object] = lambda method, status, seconds: None
-        self._lock = threading.Lock()
+
+    def enter(self) -> None:
+        """Takes a place, which the caller gives back by lowering `queued`."""
+        if self.queued >= self._max_queue:
+            raise Overloaded(
+                f"{self._max_queue} calls are running or waiting already; try again soon"
+            )
+        self.queued += 1
+
+
+class MessageMemory:
+    """Bounds the large requests and replies in hand to a quarter of the memory limit.
+
+    The first `_SPARE_BYTES` are outside the account, so that a full server still answers.
+    """
+
+    def __init__(self, account: MemoryAccount) -> None:
+        self._account, self._held, self._lock = account, 0, threading.Lock()
 
     @contextlib.contextmanager
-    def admit(self, method: str, writes: bool, tokens: Tokens, header: str) -> Iterator[None]:
-        """Holds a place while the block runs. Raises only errors that are fit for the caller."""
-        start, status = time.perf_counter(), "CANCELLED"
-        with self._lock:
-            self.queued += 1
-            full = self.queued > self.max_queue
-        try:
-            tokens.check(header, writes)
-            if full:
-                raise Overloaded(
-                    f"{self.max_queue} calls are running or waiting already; try again soon"
-                )
+    def hold(self, size: int) -> Iterator[None]:
+        if size <= _SMALL_BYTES:
             yield
-            status = "OK"
-        except ConnectionAbortedError:  # the caller has left, so there is nobody to tell
-            raise
-        except Exception as error:
-            public = _public_error(error, method)
-            status = public.status
-            raise public from None
-        finally:
-            with self._lock:
-                self.queued -= 1
-            self.observe(method, status, time.perf_counter() - start)
+            return
+        with contextlib.ExitStack() as stack:
+            held = self._add(size)
+            stack.callback(self._add, -size)
+            if held > _SPARE_BYTES:
+                if held > max(size, self._account.limit // 4):
+                    raise Overloaded("too many large messages are in hand; try again soon")
+                stack.enter_context(self._account.reserve(size))
+            yield
+
+    def _add(self, size: int) -> int:
+        with self._lock:
+            self._held += size
+            return self._held
 
 
-def _public_error(error: Exception, method: str) -> Error:
+def public_error(error: Exception, method: str) -> Error:
+    """What to tell the caller. The details of an internal error go only to the log."""
     if isinstance(error, Error):
         return error
     if isinstance(error, MemoryError):

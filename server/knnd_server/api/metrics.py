@@ -41,13 +41,18 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         yield GaugeMetricFamily("knnd_queue_length", "Calls in progress", self._admission.queued)
+        account, loaded = self._service.memory, self._service.catalog.loaded()
+        yield GaugeMetricFamily("knnd_models_loaded", "Models in memory", len(loaded))
+        memory = GaugeMetricFamily("knnd_memory_bytes", "The memory account", labels=["kind"])
+        for kind in ("held", "reserved", "limit"):
+            memory.add_metric([kind], getattr(account, kind))
         points = GaugeMetricFamily("knnd_points", "Points in a model", labels=["model"])
         recall = GaugeMetricFamily("knnd_measured_recall", "As in a model's info", labels=["model"])
-        for model in self._service.catalog.loaded():
+        for model in loaded:
             points.add_metric([model.name], model.version.counters.count)
             if (measured := model.describe(brief=True).measured_recall) is not None:
                 recall.add_metric([model.name], measured)
-        yield from (points, recall)
+        yield from (memory, points, recall)
 
     def close(self) -> None:
         self._server.shutdown()

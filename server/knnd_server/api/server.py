@@ -1,80 +1,121 @@
-"""A running server: its ports, its owner-only socket, and how it drains."""
+"""A running server: its ports, when it is ready, and how it drains."""
 
-__lazy_modules__ = ["knnd_server.api.grpc.standard", "knnd_server.api.metrics"]
+__lazy_modules__ = ["knnd_server.api.metrics"]
 
+import asyncio
 import contextlib
 import functools
 import logging
-import threading
-from pathlib import Path
+import os
+from typing import Any
 
 import grpc
+import uvloop
 
-from knnd.local import SOCKET_NAME, ServerOptions, SocketLink
-from knnd_server.api.admission import Admission
-from knnd_server.api.auth import Tokens, checked_tls
+from knnd.local import ServerOptions
+from knnd_server.api.auth import Access, TlsFiles, checked_tls
+from knnd_server.api.dispatch import Dispatcher, LoopThread
+from knnd_server.api.grpc.inference import inference_handler
 from knnd_server.api.grpc.knn import knn_handler
-from knnd_server.api.grpc.standard import Health, add_standard
-from knnd_server.api.grpc.transport import admitted, listen
+from knnd_server.api.grpc.standard import health_handler, reflection_handler
+from knnd_server.api.grpc.transport import Port, listen
 from knnd_server.api.metrics import Metrics
+from knnd_server.api.owner_socket import open_owner_socket
+from knnd_server.cancellation import Cancellation
+from knnd_server.search import POOL
 from knnd_server.service.opening import open_catalog
 from knnd_server.service.service import Service
-from knnd_server.storage.directory import MODELS
 
 _log = logging.getLogger(__name__)
 _DRAIN_SECONDS = 25.0
+_QUICK_START_SECONDS = 0.1  # a server with little to load is ready by the time it is announced
+
+
+@functools.cache
+def _loop_of(process: int) -> LoopThread:
+    """All servers share one, since grpc.aio has one completion queue for the process."""
+    return LoopThread(uvloop.new_event_loop())
 
 
 class Server:
     def __init__(self, options: ServerOptions) -> None:
-        self._servers: list[grpc.Server] = []
-        self._health = Health()
+        self._options, self._loop = options, _loop_of(os.getpid())
+        self._listeners: list[grpc.aio.Server] = []
+        tls, access = checked_tls(options), Access(options)
+        if options.threads is not None:
+            POOL.resize(options.threads)
         with contextlib.ExitStack() as stack:
-            self._start(options, stack)
+            self.service = Service(open_catalog(options, stack))
+            stack.callback(self.service.close, tidy=False)
+            ports = contextlib.AsyncExitStack()
+            stack.callback(lambda: self._loop.run(ports.aclose()))
+            self._loop.run(self._open_ports(tls, access, ports))
             self._cleanup = stack.pop_all()
 
-    def _start(self, options: ServerOptions, stack: contextlib.ExitStack) -> None:
-        tls, tokens = checked_tls(options), Tokens(options.tokens, options.read_tokens)
-        self.service = service = Service(open_catalog(options, stack))
-        stack.callback(service.close, tidy=False)
-
-        self.admission = admission = Admission(options.max_queue)
-        admit = functools.partial(admitted, admission, tokens)
-        host = f"[{options.host.strip('[]')}]" if ":" in options.host else options.host
-        public, port = listen(
-            f"{host}:{options.port}", [knn_handler(service, admit)], options.max_queue, tls
-        )
-        self.address = f"{host}:{port}"
-        add_standard(public, service, admit, self._health)
-        self._servers.append(public)
-        if options.health_port is not None:
-            self._servers.append(listen(f"{host}:{options.health_port}", [], 0)[0])
-            self._health.add_to(self._servers[-1])
-        if options.metrics_port is not None:
-            stack.callback(Metrics(service, admission, options.host, options.metrics_port).close)
-        if service.catalog.directory and not options.read_only:
-            self._open_socket(service.catalog.directory.root, stack)
-        for server in self._servers:
-            server.start()
-        threading.Thread(target=service.warm_up, name="knnd-preload", daemon=True).start()
+    async def _open_ports(
+        self, tls: TlsFiles | None, access: Access, stack: contextlib.AsyncExitStack
+    ) -> None:
+        options = self._options
+        self.dispatcher = Dispatcher(self.service, options.max_queue, options.idle_timeout)
+        stack.push_async_callback(self.dispatcher.close)
+        stack.callback(access.close)
+        try:
+            await self._open_grpc(tls, access, stack)
+            if options.metrics_port is not None:
+                admission = self.dispatcher.admission
+                metrics = Metrics(self.service, admission, options.host, options.metrics_port)
+                stack.push_async_callback(asyncio.to_thread, metrics.close)
+        finally:
+            stack.push_async_callback(self._drain)
         _log.info("serving", extra={"address": self.address, "directory": str(options.directory)})
+        cancellation = Cancellation()
+        stack.callback(cancellation.cancel)
+        self._warming = asyncio.create_task(self._become_ready(cancellation))
+        await asyncio.wait([self._warming], timeout=_QUICK_START_SECONDS)
 
-    def _open_socket(self, root: Path, stack: contextlib.ExitStack) -> None:
-        """Whoever can use this socket can read the files anyway, so it asks for no token."""
-        handler = knn_handler(self.service, functools.partial(admitted, self.admission, Tokens()))
-        path, link = root / SOCKET_NAME, SocketLink(root)
-        stack.callback(link.remove)
-        # Bound where only the owner can look, and moved into place once it is owner-only itself.
-        private = link.path.parent / MODELS / SOCKET_NAME
-        self._servers.append(listen(f"unix:{private}", [handler], self.admission.max_queue)[0])
-        private.chmod(0o600)
-        private.replace(path)
-        stack.callback(path.unlink, missing_ok=True)
+    async def _open_grpc(
+        self, tls: TlsFiles | None, access: Access, stack: contextlib.AsyncExitStack
+    ) -> None:
+        options, port = self._options, Port(self.dispatcher, access)
+        host = f"[{options.host.strip('[]')}]" if ":" in options.host else options.host
+        services = knn_handler, inference_handler, health_handler, reflection_handler
+        number = await self._listen(
+            [each(port) for each in services], f"{host}:{options.port}", tls
+        )
+        access.listening_on(number)
+        self.address = f"{host}:{number}"
+        if options.health_port is not None:
+            await self._listen([health_handler(port)], f"{host}:{options.health_port}")
+        if options.directory and not options.read_only:
+            owner = Port(self.dispatcher, Access(ServerOptions(None, insecure=True)))
+            bind = functools.partial(self._listen, [knn_handler(owner)])
+            await open_owner_socket(options.directory, bind, stack)
+
+    async def _listen(self, handlers: list[Any], address: str, tls: TlsFiles | None = None) -> int:
+        listener, port = await listen(address, handlers, self._options.idle_timeout, tls)
+        self._listeners.append(listener)
+        return port
+
+    async def _become_ready(self, cancellation: Cancellation) -> None:
+        """Loads models and kernels, so that no caller has to wait for the disk or the compiler."""
+
+        def warm_up() -> None:
+            with cancellation.watching():
+                self.service.warm_up()
+
+        try:
+            await self.dispatcher.in_background(warm_up)
+        except Exception:  # whoever asks for the model at fault is told why
+            if not self.dispatcher.waits.draining:
+                _log.exception("warming up failed")
+        self.dispatcher.readiness.set(not self.dispatcher.waits.draining)
+
+    async def _drain(self) -> None:
+        self.dispatcher.waits.drain()
+        self.dispatcher.readiness.set(False)
+        await asyncio.gather(*(listener.stop(_DRAIN_SECONDS) for listener in self._listeners))
 
     def stop(self) -> None:
         _log.info("draining")
-        self._health.mark_draining()
-        for stopped in [server.stop(_DRAIN_SECONDS) for server in self._servers]:
-            stopped.wait()
         self._cleanup.close()
         _log.info("stopped")

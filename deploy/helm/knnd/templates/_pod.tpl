@@ -50,6 +50,9 @@ spec:
             {{- if $values.insecure }}
             - --insecure
             {{- end }}
+            {{- with $values.threads }}
+            - --threads={{ . }}
+            {{- end }}
             {{- with $values.dask }}
             - {{ printf "--dask=%s" . | quote }}
             {{- end }}
@@ -69,15 +72,17 @@ spec:
             - {name: grpc, containerPort: 50051}
             - {name: metrics, containerPort: 9464}
           # Kubernetes' gRPC probes cannot speak TLS, so they use the port that answers only them.
+          # A pod is live at once, and ready when its models and kernels are loaded.
           startupProbe:
-            grpc: {port: 50052}
+            grpc: {port: 50052, service: liveness}
             periodSeconds: 2
             failureThreshold: 60
           readinessProbe:
-            grpc: {port: 50052}
+            grpc: {port: 50052, service: readiness}
+            periodSeconds: 2
             timeoutSeconds: 5
           livenessProbe:
-            grpc: {port: 50052}
+            grpc: {port: 50052, service: liveness}
             timeoutSeconds: 10
             failureThreshold: 6
           {{- $resources := deepCopy $values.resources }}
@@ -91,7 +96,8 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: data, mountPath: /data, readOnly: {{ $replica }}}
-            - {name: scratch, mountPath: /cache, subPath: cache}
+            # Compiled kernels outlive the pod, so that a rollout does not compile them again.
+            - {name: data, mountPath: /cache, subPath: {{ printf "cache/%s" .role | quote }} }
             - {name: scratch, mountPath: /tmp, subPath: tmp}
             {{- if $values.tls.secret }}
             - {name: tls, mountPath: /tls, readOnly: true}

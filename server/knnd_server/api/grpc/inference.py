@@ -1,23 +1,25 @@
 """The Open Inference Protocol's six calls, answered by the same service."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import grpc
 import numpy as np
-from google.protobuf.message import DecodeError
 
 import knnd
 from knnd import messages as m
+from knnd._transport import wire
 from knnd.errors import Damaged, InvalidInput, NotFound, show
 from knnd.values import Features, spelled
+from knnd_server.api.admission import DECODING_COPIES
 from knnd_server.api.grpc import inference_tensors as tensors
 from knnd_server.api.grpc.generated import open_inference_pb2 as pb
-from knnd_server.api.grpc.transport import Admit
+from knnd_server.api.grpc.transport import Port
 from knnd_server.service.service import Service
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 _VERSION = "1"  # a knnd model has one version at a time
+_PROBES = ("ServerLive", "ServerReady")  # answered at once, with no place in the queue
 _OUTPUTS: dict[str, tuple[m.Output, Callable[[Any], Any]]] = {
     "prediction": (m.Output.PREDICTION, lambda reply: spelled(reply.predictions)),
     "probabilities": (m.Output.PROBABILITIES, lambda reply: reply.probabilities),
@@ -135,20 +137,28 @@ class _Calls:
         return response
 
 
-def inference_handler(service: Service, admit: Admit, ready: Callable[[], bool]) -> Any:
-    calls = _Calls(service, ready)
+def inference_handler(port: Port) -> Any:
+    dispatcher = port.dispatcher
+    calls = _Calls(dispatcher.service, lambda: dispatcher.readiness.ready)
 
     def handler(method: Any) -> Any:
-        def replies(data: bytes) -> Iterator[bytes]:
-            try:
-                request = getattr(pb, method.input_type.name).FromString(data)
-            except DecodeError:
-                raise InvalidInput(f"the bytes are not a valid {method.input_type.name}") from None
-            yield getattr(calls, method.name)(request).SerializeToString()
+        def answer(data: bytes) -> Any:
+            request = wire.parse(getattr(pb, method.input_type.name), data)
+            return getattr(calls, method.name)(request).SerializeToString()
 
-        return grpc.unary_unary_rpc_method_handler(
-            lambda data, context: list(admit(method.name, False, context, replies(data))).pop()
-        )
+        def work(data: bytes) -> Any:
+            with dispatcher.messages.hold(DECODING_COPIES * len(data)):
+                return answer(data)
+
+        async def body(context: Any) -> Any:
+            data = await port.first(context)
+            return (
+                answer(data)
+                if method.name in _PROBES
+                else await dispatcher.run(lambda _: work(data))
+            )
+
+        return port.handler(method.name, body)
 
     return grpc.method_handlers_generic_handler(
         SERVICE.full_name, {each.name: handler(each) for each in SERVICE.methods}

@@ -1,7 +1,9 @@
 """Routes KnnService's calls to the service. Handlers take and return bytes."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import grpc
@@ -10,8 +12,9 @@ from knnd._data.outputs import rows_of
 from knnd._transport import packing, wire
 from knnd.messages import RPCS, QueryResponse, Rpc
 from knnd.values import size_in_bytes
-from knnd_server.api.grpc.transport import Admit
-from knnd_server.service.service import Service
+from knnd_server.api.admission import DECODING_COPIES
+from knnd_server.api.dispatch import Job
+from knnd_server.api.grpc.transport import Port
 
 _REPLY_BYTES = 2 << 20  # so that clients with gRPC's default 4 MiB limit can read any stream
 
@@ -33,37 +36,57 @@ def _in_parts(answer: QueryResponse, plain: bool) -> Iterator[QueryResponse]:
         yield dataclasses.replace(part, classes=None) if first else part
 
 
-def _replies(
-    service: Service, rpc: Rpc, route: wire.Route, incoming: Iterable[bytes]
-) -> Iterator[bytes]:
-    plain = False
+class _Method:
+    """One call of KnnService."""
 
-    def requests() -> Iterator[Any]:
-        nonlocal plain
-        for data in incoming:
-            message = route.request.parse(data)
-            plain = rpc.response is QueryResponse and packing.is_plain(message.points)
-            request = wire.read(message, route.request.kind)
-            del data, message
-            yield request
+    def __init__(self, port: Port, rpc: Rpc) -> None:
+        self._port, self._dispatcher = port, port.dispatcher
+        self._rpc, self._route = rpc, wire.route(rpc)
+        self.many_replies = self._route.shape.endswith("stream")
 
-    splitting = rpc.response is QueryResponse and route.shape.endswith("stream")
-    for reply in service.call(rpc, requests()):
-        for part in _in_parts(reply, plain) if splitting else (reply,):
-            yield route.response.dump(part, plain)
+    async def __call__(self, context: Any) -> bytes | None:
+        received = [await self._port.first(context)]  # in a list, so that it can be let go
+        return await self._dispatcher.run(functools.partial(self._work, context, received))
+
+    def _work(self, context: Any, received: list[bytes], job: Job) -> bytes | None:
+        rpc, route, plain = self._rpc, self._route, False
+
+        def requests() -> Generator[Any]:
+            nonlocal plain
+            while isinstance(
+                data := received.pop() if received else job.on_loop(context.read), bytes
+            ):
+                with self._dispatcher.messages.hold(DECODING_COPIES * len(data)):
+                    message = route.request.parse(data)
+                    del data
+                    plain = rpc.response is QueryResponse and packing.is_plain(message.points)
+                    request = wire.read(message, route.request.kind)
+                    del message
+                    yield request
+                del request
+
+        with contextlib.closing(requests()) as incoming:
+            replies = self._dispatcher.service.call(rpc, incoming)
+            if not self.many_replies:
+                (reply,) = replies
+                return self._held_until_sent(route.response.dump(reply, plain), job)
+            for reply in replies:
+                for part in _in_parts(reply, plain) if rpc.response is QueryResponse else (reply,):
+                    job.on_loop(functools.partial(context.write, route.response.dump(part, plain)))
+        return None
+
+    def _held_until_sent(self, reply: bytes, job: Job) -> bytes:
+        """Counts a large reply for as long as its caller leaves it unread."""
+        if len(reply) > _REPLY_BYTES:
+            held = contextlib.ExitStack()
+            held.enter_context(self._dispatcher.messages.hold(len(reply)))
+            job.loop.call_soon_threadsafe(job.task.add_done_callback, lambda _: held.close())
+        return reply
 
 
-def knn_handler(service: Service, admit: Admit) -> grpc.GenericRpcHandler:
-    def handler(rpc: Rpc) -> Any:
-        route = wire.route(rpc)
-        many_in, many_out = (half == "stream" for half in route.shape.split("_"))
-
-        def handle(incoming: Any, context: Any) -> Any:
-            replies = _replies(service, rpc, route, incoming if many_in else (incoming,))
-            replies = admit(rpc.name, rpc.writes, context, replies)
-            return replies if many_out else list(replies).pop()
-
-        return getattr(grpc, f"{route.shape}_rpc_method_handler")(handle)
-
-    handlers = {rpc.name: handler(rpc) for rpc in RPCS}
+def knn_handler(port: Port) -> Any:
+    handlers = {}
+    for rpc in RPCS:
+        method = _Method(port, rpc)
+        handlers[rpc.name] = port.handler(rpc.name, method, rpc.writes, method.many_replies)
     return grpc.method_handlers_generic_handler(wire.SERVICE.full_name, handlers)
