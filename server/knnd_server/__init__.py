@@ -1,1 +1,1 @@
-"""The knnd server. A request runs down api -> models -> predict, search and store."""
+"""The knnd server. docs/architecture.md has a picture of its layers."""
