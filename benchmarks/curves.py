@@ -13,6 +13,7 @@ from benchmarks.harness import timed
 SCREENED = 300  # queries that a ladder is tried on, before any is timed in full
 _STRIDE = 4  # rungs that a screening climbs at once
 _HOPELESS = 2  # a ladder is left once it is this much slower than the peer's best so far
+_LEVEL = 0.05  # or once a stride gains less than this share of the recall that it lacks
 _CLOSE = 1.2  # the runner-up is timed in full too, if it is this close
 
 
@@ -113,16 +114,16 @@ class Curves:
 
     def _climb(self, ladder, recall, limit):
         point = functools.partial(self._point, ladder, count=SCREENED)
-        rungs, first = range(self._rungs[ladder]), 0
+        rungs, first, before = range(self._rungs[ladder]), 0, 0.0
         for rung in (*rungs[:-1:_STRIDE], rungs[-1]):
             seconds, reached = point(rung)
             if reached >= recall:
                 upper = bisect.bisect_left(rungs, recall, first, rung, key=lambda r: point(r)[1])
                 bracket = self._bracket(ladder, upper, SCREENED, recall)
                 return bracket.read(lambda each: point(each)[0]), ladder, upper
-            if seconds > limit:
+            if seconds > limit or reached - before < _LEVEL * (recall - reached):
                 break
-            first = rung + 1
+            first, before = rung + 1, reached
         return None
 
     def _settle(self, ladder, upper, recall):

@@ -9,11 +9,12 @@ from collections import Counter
 import numpy as np
 
 from benchmarks import cache, harness
-from benchmarks.exact_peers import exact_peers
+from benchmarks.exact_peers import PEERS, TREES, exact_peers
 from benchmarks.harness import Table, race, timed, times
 
 PROBED, SINGLE_ROWS = 500, 50
 _FINALIST = 1.6  # peers this close to the fastest, on a few rows, are timed in full
+_BRIEF = 0.3  # and so are those that would take less than this many seconds
 
 
 def true_votes(labels, rows):
@@ -32,9 +33,14 @@ def fit_and_check(data, client, k, true):
     return fitting, model
 
 
-def final(ours, peers, rough, method, queries, votes):
+def finalists(rough, scale):
+    """The peers worth timing on `scale` times the rows. Few rows overstate a call's fixed cost."""
+    limit = max(_FINALIST * min(rough.values()), _BRIEF / scale)
+    return [name for name, seconds in rough.items() if seconds < limit]
+
+
+def final(ours, peers, close, method, queries, votes):
     """knnd's seconds, and the name and seconds of the fastest peer."""
-    close = [name for name in peers if rough[name] < _FINALIST * min(rough.values())]
     calls = {name: functools.partial(getattr(peers[name], method), queries) for name in close}
     seconds, answers = race(calls | {"knnd": lambda: ours(queries)})
     assert (answers["knnd"] == votes).all(), "not float64's predictions"
@@ -48,7 +54,8 @@ def batch_cells(data, model, peers, votes, true):
     first, found = race(calls, 1)
     hopeful = {n: calls[n] for n in calls if first[n] < 3 * _FINALIST * min(first.values())}
     rough = first | {n: min(first[n], seconds) for n, seconds in race(hopeful, 1)[0].items()}
-    ours, name, theirs = final(model.predict, peers, rough, "predict", data.test, votes)
+    close = finalists(rough, len(data.test) / len(probe))
+    ours, name, theirs = final(model.predict, peers, close, "predict", data.test, votes)
     wrong = {n: 1 - harness.recall(data.train, probe, found[n], true[:PROBED]) for n in peers}
     return [
         *(len(data.test) / ours, name, len(data.test) / theirs, times(theirs / ours)),
@@ -64,19 +71,18 @@ def one_row_cells(data, model, peers, votes):
     some = np.linspace(0, len(data.test) - 1, SINGLE_ROWS, dtype=int)
     rows = data.test[some]
     probes = {n: functools.partial(peer.predict_singly, rows[::20]) for n, peer in peers.items()}
-    ours, name, theirs = final(
-        singly, peers, race(probes, 2)[0], "predict_singly", rows, votes[some]
-    )
+    close = finalists(race(probes, 2)[0], len(rows) / len(rows[::20]))
+    ours, name, theirs = final(singly, peers, close, "predict_singly", rows, votes[some])
     return 1000 * ours / len(rows), name, 1000 * theirs / len(rows), times(theirs / ours)
 
 
-def measure(data, client, k, truth, batches_only):
+def measure(data, client, k, truth, arguments):
     rows, true = truth
     votes = true_votes(data.labels, rows)
     fitting, model = fit_and_check(data, client, k, true)
-    peers = exact_peers(data.train, data.labels, k)
+    peers = exact_peers(data.train, data.labels, k, arguments.without)
     *batch, probed, wrong = batch_cells(data, model, peers, votes, true)
-    single = [""] * 4 if batches_only else one_row_cells(data, model, peers, votes)
+    single = [""] * 4 if arguments.batches_only else one_row_cells(data, model, peers, votes)
     return model.info().index, fitting, *batch, *single, probed, wrong
 
 
@@ -84,6 +90,7 @@ def main():
     parser = harness.parser(__doc__)
     parser.add_argument("--k", nargs="+", type=int, default=[10, 100])
     parser.add_argument("--batches-only", action="store_true", help="do not time single rows")
+    parser.add_argument("--without", nargs="+", default=[], choices=PEERS | TREES, help="peers")
     cache.add_options(parser)
     arguments = parser.parse_args()
     table = Table(
@@ -99,7 +106,7 @@ def main():
             if arguments.prepare:
                 continue
             for k, truth in truths.items():
-                table.row(data.name, k, *measure(data, client, k, truth, arguments.batches_only))
+                table.row(data.name, k, *measure(data, client, k, truth, arguments))
 
 
 if __name__ == "__main__":

@@ -159,10 +159,10 @@ def makers(dimensions):
     return PEERS | (TREES if dimensions <= TREE_DIMENSIONS else {})
 
 
-def exact_peers(train, labels, k):
+def exact_peers(train, labels, k, without=()):
     """Those that are installed. Call them through `timed` or `race`: some are in a worker."""
     return {
         name: worker.create(maker.library, maker.make, train, labels, k)
         for name, maker in makers(train.shape[1]).items()
-        if worker.available(maker.library)
+        if name not in without and worker.available(maker.library)
     }
