@@ -1,4 +1,4 @@
-"""The client: what works on whole models."""
+"""`connect` and `Client`: fit, open, list, drop, recover and back up models."""
 
 __lazy_modules__ = ["knnd._transport.links", "knnd._transport.blocking"]
 

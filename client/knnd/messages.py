@@ -1,6 +1,6 @@
 """The API's messages as Python values. Names and fields follow protos/knnd/v1, which explains them.
 
-The server takes and returns these. In embedded mode they are passed as they are, with no copy.
+The server takes and returns these. In embedded mode they are passed as they are.
 """
 
 import enum

@@ -1,4 +1,4 @@
-"""A handle on one model."""
+"""The methods of a fitted model: predict, neighbors, upsert, delete, evaluate and the rest."""
 
 import secrets
 from collections.abc import Callable, Iterable, Mapping

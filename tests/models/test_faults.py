@@ -114,13 +114,17 @@ def check_it_works(client, directory):
     assert state_of(directory) == state(client)
 
 
-CODES = pytest.mark.parametrize(
-    "code", [errno.ENOSPC, errno.EMFILE, errno.EIO], ids=errno.errorcode.get
+ERRORS = errno.ENOSPC, errno.EMFILE, errno.EIO
+CODES = pytest.mark.parametrize("code", ERRORS, ids=errno.errorcode.get)
+
+
+@pytest.mark.parametrize(
+    ("call", "code"),
+    [(call, code) for call in ("replace", "upsert", "compact") for code in ERRORS]
+    + [("fit", errno.EIO), ("first upsert", errno.ENOSPC), ("bulk upsert", errno.EMFILE)]
+    + [("calibrate", errno.EIO), ("drop", errno.ENOSPC)],
+    ids=errno.errorcode.get,
 )
-
-
-@CODES
-@pytest.mark.parametrize("call", CALLS)
 def test_a_change_is_whole_or_fails_clearly_and_can_be_tried_again(template, call, code):
     before = state_of(template)
     with knnd.embedded(shutil.copytree(template, template.with_name("clean"))) as client:

@@ -1,4 +1,4 @@
-"""Getting files onto the disk."""
+"""fsync, and atomic replacement of a file by rename."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""One call over its tries, for the blocking and async transports: chunks, failover and errors."""
+"""One call's attempts: splitting its request, failing over and retrying."""
 
 import dataclasses
 import itertools

@@ -104,16 +104,16 @@ def score_source(
             name = f"{prefix}-{number:08d}"
             # A finished batch is still read while it could show the file's decimal mark.
             if not finished(name) or (source.textual and source.decimal is None):
-                cells = Fields(source, batch, dict.fromkeys([*kinds, *keep]))
-                points = cells.features(kinds)
+                fields = Fields(source, batch, dict.fromkeys([*kinds, *keep]))
+                points = fields.features(kinds)
                 if not finished(name):
-                    yield name, cells, points
+                    yield name, fields, points
 
-    for name, cells, points in _ahead(read()):
+    for name, fields, points in _ahead(read()):
         if job.to.rejects is None:
-            cells.stop_at_faults("; to carry on past such rows, pass --rejects FILE")
-        columns = scorer.score(cells, points, keep, job.to.rejects is not None)
-        yield Piece(name, columns, rejects_of(cells), cells.blank_rows, cells.batch.done)
+            fields.stop_at_faults("; to carry on past such rows, pass --rejects FILE")
+        columns = scorer.score(fields, points, keep, job.to.rejects is not None)
+        yield Piece(name, columns, rejects_of(fields), fields.blank_rows, fields.batch.done)
 
 
 class Workspace:

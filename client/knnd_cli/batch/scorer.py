@@ -1,4 +1,4 @@
-"""From one batch of cells to its output columns."""
+"""Queries the model for one batch of a file's rows, and builds the output columns."""
 
 import dataclasses
 import itertools
@@ -74,7 +74,7 @@ class Scorer:
                 time.sleep(backoff.pause_after(error))
 
     def _ask_around_faults(
-        self, cells: Fields, points: Features, rows: Array
+        self, fields: Fields, points: Features, rows: Array
     ) -> list[QueryResponse]:
         """Halves a refused batch until the rows at fault stand alone."""
         try:
@@ -83,28 +83,30 @@ class Scorer:
             if len(rows) == 0:
                 raise
             if len(rows) == 1:
-                cells.faults[int(rows[0])] = str(refusal).replace("row 0", "this row")
+                fields.faults[int(rows[0])] = str(refusal).replace("row 0", "this row")
                 return []
         return [
             r
             for half in np.array_split(rows, 2)
-            for r in self._ask_around_faults(cells, points, half)
+            for r in self._ask_around_faults(fields, points, half)
         ]
 
-    def score(self, cells: Fields, points: Features, keep: list[str], rejecting: bool) -> Columns:
-        """With `rejecting`, rows at fault are left out, and noted in `cells.faults`."""
+    def score(self, fields: Fields, points: Features, keep: list[str], rejecting: bool) -> Columns:
+        """With `rejecting`, rows at fault are left out, and noted in `fields.faults`."""
         rows = np.arange(count_rows(points))
         try:
-            reply = None if cells.faults else self._ask(points)
+            reply = None if fields.faults else self._ask(points)
         except knnd.InvalidInput as refusal:
             if not rejecting:
-                raise cells.located(refusal) from None
+                raise fields.located(refusal) from None
             reply = None
         if reply is None:
             empty = self._ask(take(points, rows[:0]))  # what is wrong with all rows stops the job
-            replies = self._ask_around_faults(cells, points, np.setdiff1d(rows, list(cells.faults)))
-            reply, rows = _joined(replies or [empty]), np.setdiff1d(rows, list(cells.faults))
-        kept = cells.batch.take(rows) if cells.faults else cells.batch
+            replies = self._ask_around_faults(
+                fields, points, np.setdiff1d(rows, list(fields.faults))
+            )
+            reply, rows = _joined(replies or [empty]), np.setdiff1d(rows, list(fields.faults))
+        kept = fields.batch.take(rows) if fields.faults else fields.batch
         answers = self._columns(reply)
         return {f"input_{n}" if n in answers else n: kept.columns[n] for n in keep} | answers
 
@@ -150,13 +152,13 @@ def _joined(replies: list[QueryResponse]) -> QueryResponse:
     return dataclasses.replace(whole, classes=replies[0].classes)
 
 
-def rejects_of(cells: Fields) -> Columns:
-    faults = cells.batch.broken + [
-        (cells.place(row), cells.faults[row]) for row in sorted(cells.faults)
+def rejects_of(fields: Fields) -> Columns:
+    faults = fields.batch.broken + [
+        (fields.place(row), fields.faults[row]) for row in sorted(fields.faults)
     ]
     places, reasons = [place for place, _ in faults], [reason for _, reason in faults]
     return {
-        "file": strings([cells.source.title] * len(faults)),
+        "file": strings([fields.source.title] * len(faults)),
         "place": strings(places),
         "reason": strings(reasons),
     }

@@ -1,4 +1,4 @@
-"""loadtest."""
+"""The loadtest command: drives a server, and compares speed and answers at each recall."""
 
 __lazy_modules__ = ["knnd_cli.reports.pages"]
 

@@ -1,4 +1,4 @@
-"""serve and demo."""
+"""The commands that run or check a server: serve, health and demo."""
 
 __lazy_modules__ = ["grpc", "grpc_health.v1", "sklearn.datasets"]
 

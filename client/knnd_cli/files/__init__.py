@@ -1,4 +1,4 @@
 """Reading and writing users' files.
 
-`sources` opens one, and `cells` turns its cells into values.
+`sources` opens one, and `fields` turns its cells into values.
 """

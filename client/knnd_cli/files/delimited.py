@@ -98,7 +98,7 @@ def _separator(lines: list[str], form: FileForm) -> str:
             prose = separator == " " and (
                 best_share > 0.7 or not any(map(str.isdigit, records[-1][1][0]))
             )
-            if width > 1 and share > best_share + 0.05 * (best_share > 0.7) and not prose:
+            if width > 1 and share > best_share + (0.05 if best_share > 0.7 else 0) and not prose:
                 best, best_share = separator, share
     return best
 

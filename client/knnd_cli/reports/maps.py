@@ -87,9 +87,8 @@ class Plane:
                 [label(names[at]) for at in chosen],
                 remark,
             )
-        scaled = (
-            (matrix - matrix.mean(axis=0)) / units * [weights.get(name, 1) > 0 for name in names]
-        )
+        used = [weights.get(name, 1) > 0 for name in names]
+        scaled = np.where(used, (matrix - matrix.mean(axis=0)) / units, 0.0)
         left, strengths, _ = np.linalg.svd(scaled, full_matrices=False)
         shares = strengths**2 / max((strengths**2).sum(), 1e-300)
         axes = [f"principal component {at + 1} ({shares[at]:.0%} of the variance)" for at in (0, 1)]

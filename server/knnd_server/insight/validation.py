@@ -1,4 +1,4 @@
-"""Rows with known answers and their neighbours: stored rows left out in turn, or held-out ones."""
+"""Validation sets for evaluation and tuning: leave-one-out or held-out rows, with neighbours."""
 
 from dataclasses import dataclass
 

@@ -1,1 +1,1 @@
-"""Models as they live: immutable versions, the writes that replace them, and their answers."""
+"""Loaded models: their versions, writes, compaction and persistence."""

@@ -1,4 +1,4 @@
-"""One immutable state of a model. Readers hold a version and take no lock."""
+"""One immutable state of a model, and the search across its segments."""
 
 import dataclasses
 import operator

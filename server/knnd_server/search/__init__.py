@@ -1,6 +1,6 @@
 """Finding neighbours: an index proposes candidates, and one refine step makes them exact.
 
-The layers above import these names, and nothing from deeper in the package.
+The layers above import these names. Only `features` also makes points and metrics itself.
 """
 
 from knnd_server.search.duplicates import copies_to_hide

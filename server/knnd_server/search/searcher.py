@@ -1,4 +1,4 @@
-"""One set of points with its indexes: exact always, and approximate where a recall allows it."""
+"""Holds one segment's indexes, and picks exact or approximate search for each query."""
 
 from typing import Any, cast
 

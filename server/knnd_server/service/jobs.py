@@ -1,4 +1,4 @@
-"""Long work takes turns, so that it leaves cores for queries."""
+"""Limits how many long calls run at once, to leave cores for queries."""
 
 import contextlib
 import threading

@@ -1,4 +1,4 @@
-"""What a failed file operation means. It is never "nothing there", and seldom damage."""
+"""Turns OS and SQLite errors into Full, Unavailable or Damaged, and never into absence."""
 
 import contextlib
 import errno
