@@ -30,6 +30,11 @@ COMMANDS = {
 _NOT_FROM_VARIABLES = {"help", "output", "report", "rejects", "replace", "restart"}
 
 
+class _Printable(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n".join(map(printable, super().format(record).split("\n")))
+
+
 def build() -> Any:
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -59,7 +64,8 @@ def build() -> Any:
 def run() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # for a locale that cannot show every label
         sys.stdout.reconfigure(errors="backslashreplace")
-    logging.basicConfig(format="knnd: %(message)s")
+    (handler := logging.StreamHandler()).setFormatter(_Printable("knnd: %(message)s"))
+    logging.basicConfig(handlers=[handler])
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its failures reach us as errors anyway
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that clean-up runs
     try:

@@ -21,6 +21,14 @@ def printable(value: object) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
 
 
+def write_data(data: bytes) -> None:
+    """Writes lines of CSV to standard output: as they are, unless that is a terminal."""
+    if sys.stdout.isatty():
+        data = "\n".join(map(printable, data.decode(errors="replace").split("\n"))).encode()
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
+
+
 def note(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
@@ -38,7 +46,7 @@ def figure(value: object) -> str:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    cells = [list(headings), *([printable(figure(cell)) for cell in row] for row in rows)]
+    cells = [[printable(figure(cell)) for cell in row] for row in (headings, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells[not any(headings) :]:
         print("  ".join(map(str.ljust, row, widths, strict=True)).rstrip())
@@ -57,7 +65,10 @@ def _plain(value: Any) -> Any:
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(_plain(value), indent=2, ensure_ascii=False))
+    text = json.dumps(_plain(value), indent=2, ensure_ascii=False)
+    if sys.stdout.isatty():  # JSON itself escapes only the first 32 control characters
+        text = "".join(c if c.isprintable() or c == "\n" else json.dumps(c)[1:-1] for c in text)
+    print(text)
 
 
 @contextlib.contextmanager

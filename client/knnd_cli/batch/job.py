@@ -5,7 +5,6 @@ import dataclasses
 import fcntl
 import json
 import shutil
-import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +22,7 @@ from knnd_cli.files.rows import feature_kinds, find_all, model_columns
 from knnd_cli.files.sources import STANDARD_INPUT, batches_of, open_source
 from knnd_cli.files.writing import Columns, writer_for
 from knnd_cli.flags import FileForm, flag, listed
+from knnd_cli.terminal import write_data
 
 
 @dataclass(frozen=True)
@@ -141,8 +141,7 @@ class Workspace:
                 piece.columns, first
             )  # last, as it marks the piece done
         else:
-            sys.stdout.buffer.write(writer_for(None).part(piece.columns, first))
-            sys.stdout.buffer.flush()
+            write_data(writer_for(None).part(piece.columns, first))
         for kind, data in files.items():
             with replacing(self.folder / f"{piece.name}.{kind}") as draft:
                 draft.write_bytes(data)

@@ -57,7 +57,7 @@ def evaluate(
         print_json(result)
         return
     for table in tables.evaluation(result, most_classes=30):
-        print(f"{table.title}\n")
+        print(f"{printable(table.title)}\n")
         print_table(table.headings, table.rows)
         print()
     for text in result.notes:

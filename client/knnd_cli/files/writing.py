@@ -6,7 +6,6 @@ import json
 import math
 import re
 import shutil
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -19,6 +18,7 @@ import pyarrow.parquet as pq
 from knnd._data.arrow import strings, to_arrow, word
 from knnd._files.durable import replacing
 from knnd.errors import InvalidInput
+from knnd_cli.terminal import write_data
 
 Columns = dict[str, Any]
 """Arrow arrays."""
@@ -147,7 +147,7 @@ def write_whole(columns: Columns, path: Path | None) -> None:
     """To a file that appears only when complete, or as CSV to standard output."""
     data = writer_for(path).part(columns, first=True)
     if path is None:
-        sys.stdout.buffer.write(data)
+        write_data(data)
     else:
         with replacing(path) as draft:
             draft.write_bytes(data)
