@@ -1,6 +1,7 @@
 """Lets long work stop when its caller has left. The work checks between its pieces."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
 
@@ -40,3 +41,15 @@ def shielded() -> contextlib.AbstractContextManager[None]:
 def check_cancelled() -> None:
     if (current := _current.get()) is not None and current.cancelled:
         raise Cancelled
+
+
+@contextlib.contextmanager
+def acquired(lock: "threading.Lock | threading.Semaphore") -> Iterator[None]:
+    """As `with lock`, but it waits only as long as its caller does."""
+    while not lock.acquire(timeout=0.1):
+        check_cancelled()
+    try:
+        check_cancelled()
+        yield
+    finally:
+        lock.release()

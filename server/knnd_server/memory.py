@@ -52,7 +52,7 @@ class MemoryAccount:
         self.evict: Callable[[], bool] = lambda: False
         """Unloads one idle model, if there is one."""
         self._released = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the collector may free a cache while it is held
 
     @property
     def used(self) -> int:
@@ -103,11 +103,11 @@ class Reservation:
     """Memory set aside until the end of a `with` block."""
 
     def __init__(self, account: MemoryAccount, essential: bool) -> None:
-        self._account, self._essential = account, essential
+        self.account, self._essential = account, essential
         self.size = 0
 
     def _grow_to(self, size: int) -> bool:
-        account, change = self._account, size - self.size
+        account, change = self.account, size - self.size
         while not account._take(change, force=False):
             if not account.evict():
                 overdraft = self._essential and account.reserved + change <= _OVERDRAFT
@@ -119,7 +119,7 @@ class Reservation:
 
     def resize(self, size: int) -> None:
         """Unloads idle models to make room. If that is not enough, it refuses."""
-        account = self._account
+        account = self.account
         if (size > account.limit and not self._essential) or not self._grow_to(size):
             # Other calls will end, so it is worth trying again unless models are in the way.
             kind = Full if size + account.held > account.limit else Overloaded
@@ -127,7 +127,7 @@ class Reservation:
 
     def insist(self, size: int) -> None:
         """For loading what is stored. It waits for room, and lets a lone model pass the limit."""
-        account, deadline = self._account, time.monotonic() + _PATIENCE
+        account, deadline = self.account, time.monotonic() + _PATIENCE
         while not self._grow_to(size):
             others = account.used - self.size
             if account.held == 0 and others < min(size, _OVERDRAFT):

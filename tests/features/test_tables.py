@@ -203,7 +203,7 @@ def test_ambiguous_dates_are_refused_until_their_form_is_named(client):
 def test_thousands_of_categories_stay_small(client):
     shops = [f"shop {n % 8000}" for n in range(24_000)]
     model = client.fit("m", {"shop": shops, "x": np.arange(24_000) % 7 * 0.5})
-    assert client._transport.catalog.get("m").version.size < 5e6
+    assert client._transport.catalog.get("m").version.size < 8e6
     assert set(model.neighbors({"shop": ["shop 4321"], "x": [1.5]}, k=1).ids.ravel()) <= {
         4321,
         12_321,

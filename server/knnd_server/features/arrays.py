@@ -16,6 +16,7 @@ from knnd_server.features.scales import fit_scale
 from knnd_server.search.metrics import Metric
 from knnd_server.search.points import Points
 from knnd_server.search.sparse_points import owners
+from knnd_server.workspace import claim, scratch
 
 
 @cache
@@ -42,7 +43,8 @@ class ArrayEncoding(Encoding):
         scales = []
         if settings.scale != "none":
             check_finite(values, "the points")
-            scales = [fit_scale(column, settings.scale) for column in values.T]
+            with scratch(32 * len(values)):
+                scales = [fit_scale(column, settings.scale) for column in values.T]
         return cls(settings.metric, settings.p, width, scales)
 
     @cached_property
@@ -53,12 +55,18 @@ class ArrayEncoding(Encoding):
     def dimensions(self) -> int:
         return self.width
 
+    @property
+    def nbytes(self) -> int:
+        return 128 * len(self.scales)
+
     def select(self, features: Features, first_row: int) -> Array:
         # The model has no names for a table's to clash with, so its columns count in their order.
         columns = list(features.values()) if isinstance(features, dict) else []
         if columns and all(column.dtype.kind in "biuf" for column in columns):
+            claim(8 * len(columns) * len(columns[0]))
             features = np.column_stack(columns)
         if isinstance(features, Sparse) and features.width == self.width:
+            claim(len(features) * self.width * features.values.itemsize)
             matrix = np.zeros((len(features), self.width), features.values.dtype)
             matrix[owners(features), features.columns] = features.values
             features = matrix
@@ -68,13 +76,18 @@ class ArrayEncoding(Encoding):
             return features.reshape(0, self.width)
         if features.shape[1] != self.width:
             raise InvalidInput(f"this model takes {self.width} columns, not {features.shape[1]}")
-        return features.astype(kernel_type(features.dtype), "C", copy=False)
+        if features.dtype == (dtype := kernel_type(features.dtype)) and features.flags.c_contiguous:
+            return features
+        claim(features.size * np.dtype(dtype).itemsize)
+        return features.astype(dtype, "C")
 
     def encode(self, selected: Array, first_row: int) -> Points:
         check_finite(selected, "the points", first_row)
         if self.scales:
             shifts, spreads = np.array(self.scales).T
+            claim(8 * selected.size)
             with np.errstate(over="ignore"):
-                selected = (selected - shifts) / spreads
+                selected = selected - shifts
+                selected /= spreads
             check_finite(selected, "the scaled points", first_row)
         return checked_points(selected, self._metric, first_row)

@@ -40,6 +40,11 @@ class Encoding(ABC):
         """Its terms: the words, or each category column's categories."""
         return []
 
+    @property
+    def nbytes(self) -> int:
+        """Roughly what it holds."""
+        return 0
+
     def terms_in(self, points: Any) -> list[Array]:
         """For each lexicon, the numbers of the terms that some encoded points have."""
         return []

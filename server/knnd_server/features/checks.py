@@ -26,7 +26,9 @@ def check_finite(
         return
     if float(values.min()) >= -MAX_MAGNITUDE and float(values.max()) <= MAX_MAGNITUDE:
         return
-    row, *column = np.argwhere(~(np.abs(values) <= np.float64(MAX_MAGNITUDE)))[0]
+    rows, most = values.reshape(len(values), -1), np.float64(MAX_MAGNITUDE)
+    row = ((rows.min(axis=1) >= -most) & (rows.max(axis=1) <= most)).argmin()
+    column = [(np.abs(rows[row]) <= most).argmin()] if values.ndim > 1 else []
     value = float(values[row, *column])
     if isinstance(given, Sparse):
         row, column = owners(given)[row], [given.columns[row]]

@@ -10,6 +10,8 @@ import numpy as np
 from knnd._data.names import match_name
 from knnd.errors import InvalidInput, show, show_all
 from knnd.values import GAP_WORDS, TIME, Column, Table, factorise, kind_of, missing, objects
+from knnd_server.cancellation import check_cancelled
+from knnd_server.workspace import claim, scratch
 
 ISO = "iso"
 _DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}([ T]\d.*)?")
@@ -38,6 +40,17 @@ def pick(table: Table, names: Sequence[str]) -> Table:
     return {name: table[given] for name, given in found.items() if given is not None}
 
 
+def sorted_set(numbers: Column) -> Column:
+    """As `np.unique`, whose hash table takes seconds over a million integers."""
+    ordered = np.sort(numbers)
+    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
+
+
+def working_bytes(column: Column) -> int:
+    """What parsing or fitting one column takes for a moment, if each of its values is distinct."""
+    return len(column) * (120 if column.dtype == object else 48)
+
+
 def _converted(
     column: Column, convert: Callable[[Any], Any], dtype: Any, expected: str, first_row: int
 ) -> Column:
@@ -45,6 +58,7 @@ def _converted(
     distinct, codes = factorise(column)
     values = []
     for number, value in enumerate(distinct):
+        check_cancelled()
         try:
             values.append(None if str(value).strip().lower() in GAP_WORDS else convert(value))
         except (ValueError, OverflowError):
@@ -84,11 +98,14 @@ def date_form(name: str, words: list[str], given: str) -> str | None:
     """The one form in which all these strings are dates, if there is one."""
     words = [word.strip() for word in words if word.strip().lower() not in GAP_WORDS]
 
-    def read(form: str) -> list[datetime.datetime] | None:
+    def read(form: str) -> bool:
         try:
-            return [_parse_date(word, form) for word in words]
+            for word in words:
+                check_cancelled()
+                _parse_date(word, form)
         except (ValueError, OverflowError, re.error):
-            return None
+            return False
+        return True
 
     if words and given and read(given):
         return given
@@ -115,5 +132,7 @@ def as_words(column: Column) -> Column:
     """Strings, with None for a gap. 3 and 3.0 are one word, as pandas turns one into the other."""
     if kind_of(column) == "text":
         return column
-    distinct, codes = factorise(np.where(missing(column), None, column.astype(object)))  # type: ignore[call-overload]
+    with scratch(120 * len(column)):
+        distinct, codes = factorise(np.where(missing(column), None, column.astype(object)))  # type: ignore[call-overload]
+    claim(64 * len(distinct))
     return objects([*map(_spelled, distinct), None])[codes]

@@ -10,10 +10,12 @@ from knnd._options.metrics import METRICS
 from knnd.errors import InvalidInput, show, show_all
 from knnd.settings import Settings
 from knnd.values import Array, Column, Table, factorise, kind_of, missing
+from knnd_server.cancellation import check_cancelled
 from knnd_server.features import column_values
 from knnd_server.features.checks import check_finite
 from knnd_server.features.lexicon import Lexicon
 from knnd_server.features.scales import fit_scale
+from knnd_server.workspace import scratch
 
 NUMBER, DATE, CATEGORY, IGNORED = "number", "date", "category", "ignored"
 COLUMN_OPTIONS = "ignore", "categorical", "numeric"
@@ -87,7 +89,7 @@ def _guess(name: str, column: Column, settings: Settings, mixed: bool) -> Column
     if len(column) >= (3 if named else _ENOUGH_ROWS) and (named or mixed):
         counting = values[0] in (0, 1) and (np.diff(values) == 1).all()
         whole = (values == values.round()).all()
-        if counting or (named and whole and len(np.unique(present)) == len(column)):
+        if counting or (named and whole and len(column_values.sorted_set(present)) == len(column)):
             return ColumnEncoder(name, IGNORED, "id-like")
     return ColumnEncoder(name, NUMBER)
 
@@ -120,7 +122,9 @@ def classify(table: Table, settings: Settings) -> list[ColumnEncoder]:
         elif name in categorical or name in numeric:
             encoders.append(ColumnEncoder(name, CATEGORY if name in categorical else NUMBER))
         else:
-            encoders.append(_guess(name, column, settings, mixed))
+            check_cancelled()
+            with scratch(column_values.working_bytes(column)):
+                encoders.append(_guess(name, column, settings, mixed))
     geographic = METRICS[settings.metric].geographic
     return _coordinates(table, encoders, settings.metric) if geographic else encoders
 
@@ -129,6 +133,7 @@ def fitted(encoder: ColumnEncoder, column: Column, scale: str) -> ColumnEncoder:
     """The encoder with its scale and mean, or its categories."""
     if encoder.kind == IGNORED:
         return encoder
+    check_cancelled()
     selected = encoder.select(column, 0)
     gaps = missing(selected)
     if encoder.kind == CATEGORY:

@@ -10,8 +10,12 @@ from typing import Any
 import numpy as np
 
 from knnd.values import Array
+from knnd_server.cancellation import check_cancelled
+from knnd_server.workspace import claim
 
 _ENTRY_BYTES = 90  # a slot of a dict, and a number
+_GROWING_BYTES = 24  # its slot in the table that a growing dict is leaving
+_BATCH = 1 << 16
 
 
 def _bytes(terms: Iterable[Any]) -> int:
@@ -64,12 +68,22 @@ class Lexicon:
         return [t for t in dict.fromkeys(terms) if not (t is None or t in older or t in recent)]
 
     def grown(self, terms: Iterable[Any]) -> "Lexicon":
-        if not (new := self.lacking(terms)):
+        """The new terms' memory is claimed as they come."""
+        older, recent, size, nbytes = self._older, self._recent, self.size, self.nbytes
+        for batch in itertools.batched(terms, _BATCH):
+            if new := [term for term in self.lacking(batch) if term not in recent]:
+                claim((added := _bytes(new)) + _GROWING_BYTES * len(new))
+                recent = dict(recent) if recent is self._recent else recent
+                recent.update(zip(new, itertools.count(size)))
+                size, nbytes = size + len(new), nbytes + added
+            if len(batch) == _BATCH:
+                check_cancelled()
+        if size == self.size:
             return self
-        older, recent = self._older, self._recent | dict(zip(new, itertools.count(self.size)))
         if len(recent) > 4 * math.isqrt(len(older)):
+            claim(2 * _GROWING_BYTES * len(older))
             older, recent = (older | recent if older else recent), {}
-        return Lexicon(older, recent, self.size + len(new), self.nbytes + _bytes(new))
+        return Lexicon(older, recent, size, nbytes)
 
     def keeping(self, numbers: Array) -> "Lexicon":
         """With only the terms that have these numbers."""

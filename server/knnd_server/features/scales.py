@@ -4,6 +4,7 @@ import numpy as np
 
 from knnd.errors import InvalidInput
 from knnd.values import Array
+from knnd_server.cancellation import check_cancelled
 
 
 def fit_scale(column: Array, scale: str) -> tuple[float, float]:
@@ -12,6 +13,7 @@ def fit_scale(column: Array, scale: str) -> tuple[float, float]:
         return 0.0, 1.0
     if len(column) == 0:
         raise InvalidInput("scales cannot be fitted on no rows; give some, or set scale to none")
+    check_cancelled()
     column = column.astype(np.float64)
     low, high = float(column.min()), float(column.max())
     if low == high:

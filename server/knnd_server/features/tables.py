@@ -9,15 +9,17 @@ import numpy as np
 from knnd.errors import InvalidInput, show_all
 from knnd.messages import ColumnInfo
 from knnd.settings import Settings
-from knnd.values import Array, Features, Table, count_rows, factorise
+from knnd.values import Array, Features, Table, count_rows, factorise, take
 from knnd_server.features.base import Encoding, form_of
 from knnd_server.features.checks import check_finite, check_width, checked_points
-from knnd_server.features.column_values import pick
+from knnd_server.features.column_values import pick, working_bytes
 from knnd_server.features.columns import CATEGORY, IGNORED, ColumnEncoder, fitted
 from knnd_server.features.lexicon import Lexicon
 from knnd_server.search.metrics import Metric
 from knnd_server.search.points import Points
+from knnd_server.workspace import claim, scratch, spans
 
+_PLAN_BYTES = 1000
 _SLOTS, _ALL_SLOTS = 48, 384  # one-hot columns that an index sees, for one column and for all
 
 
@@ -33,7 +35,9 @@ class TableEncoding(Encoding):
 
     @classmethod
     def fit(cls, table: Table, encoders: list[ColumnEncoder], settings: Settings) -> Self:
-        encoders = [fitted(encoder, table[encoder.name], settings.scale) for encoder in encoders]
+        with scratch(max(map(working_bytes, table.values()), default=0)):
+            encoders = [fitted(each, table[each.name], settings.scale) for each in encoders]
+        claim(sum(encoder.categories.nbytes for encoder in encoders))
         check_width(sum(encoder.kind != IGNORED for encoder in encoders))
         sizes = [len(encoder.categories) + 2 for encoder in encoders if encoder.kind == CATEGORY]
         most = max(min(_SLOTS, _ALL_SLOTS // max(len(sizes), 1)), 4)
@@ -69,7 +73,13 @@ class TableEncoding(Encoding):
                 )
             features = dict.fromkeys(names, np.empty(0))
         given = pick(features, names)
-        return {e.name: e.select(given[e.name], first_row) for e in self.plans if e.kind != IGNORED}
+        selected = {}
+        for encoder in self.plans:
+            if encoder.kind != IGNORED:
+                selected[encoder.name] = encoder.select(column := given[encoder.name], first_row)
+                if selected[encoder.name] is not column:
+                    claim(8 * len(column))
+        return selected
 
     @cached_property
     def _categorical(self) -> list[ColumnEncoder]:
@@ -78,6 +88,10 @@ class TableEncoding(Encoding):
     @property
     def lexicons(self) -> list[Lexicon]:
         return [encoder.categories for encoder in self._categorical]
+
+    @cached_property
+    def nbytes(self) -> int:
+        return _PLAN_BYTES * len(self.plans) + sum(lexicon.nbytes for lexicon in self.lexicons)
 
     def _with(self, lexicons: list[Lexicon]) -> "TableEncoding":
         if lexicons == self.lexicons:
@@ -108,6 +122,16 @@ class TableEncoding(Encoding):
         return self._with([a.keeping(b) for a, b in zip(self.lexicons, terms, strict=True)])
 
     def encode(self, selected: Table, first_row: int) -> Points:
+        count, row_bytes = count_rows(selected), 8 * len(self.used)
+        claim(count * row_bytes)
+        values = np.empty((count, len(self.used)))
+        for span in spans(count, row_bytes + 160):
+            rows = selected if span.stop - span.start == count else take(selected, span)
+            values[span] = self._columns(rows).T
+        check_finite(values, "the points", first_row, [encoder.name for encoder in self.used])
+        return checked_points(values, self._metric, first_row)
+
+    def _columns(self, selected: Table) -> Array:
         columns = np.empty((len(self.used), count_rows(selected)))
         for out, encoder in zip(columns, self.used, strict=True):
             if encoder.kind == CATEGORY:
@@ -122,8 +146,7 @@ class TableEncoding(Encoding):
                 values = np.where(values == values, values, encoder.fill)
             with np.errstate(over="ignore", invalid="ignore"):
                 out[:] = (values - encoder.shift) / encoder.spread * encoder.weight
-        check_finite(columns.T, "the points", first_row, [encoder.name for encoder in self.used])
-        return checked_points(columns.T, self._metric, first_row)
+        return columns
 
     def describe(self) -> tuple[ColumnInfo, ...]:
         return tuple(

@@ -15,9 +15,10 @@ from knnd.values import Array, Column, Features, Sparse, Table
 from knnd_server.features.base import Encoding, form_of
 from knnd_server.features.column_values import as_words, pick
 from knnd_server.features.lexicon import Lexicon
-from knnd_server.features.sparse import check_sparse_settings
+from knnd_server.features.sparse import check_sparse_settings, in_pieces
 from knnd_server.search.metrics import Metric
 from knnd_server.search.sparse_points import SparsePoints
+from knnd_server.workspace import beyond_a_piece, claim, scratch, uneven_spans
 
 # Chinese and Japanese put no spaces between words, so each character counts as one. Python's \w
 # leaves out combining marks, which would cut words of Indic scripts and Thai to pieces.
@@ -30,6 +31,16 @@ def words_of(text: str | None) -> list[str]:
     if text is None or text.isascii():
         return _ASCII_WORD.findall((text or "").lower())
     return _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
+
+
+def _text_bytes(text: str | None) -> int:
+    """The most that counting its words takes. Only outside ASCII can each character be one."""
+    return 160 + (len(text) * (32 if text.isascii() else 128) if text else 0)
+
+
+def _working_bytes(texts: list[str | None]) -> Array:
+    """Cumulative."""
+    return np.fromiter(itertools.accumulate(map(_text_bytes, texts)), np.int64, len(texts))
 
 
 @dataclass(frozen=True)
@@ -53,7 +64,10 @@ class TextEncoding(Encoding):
         check_sparse_settings(settings, "text")
         options = settings.metric, settings.p, settings.text, column, ignored
         grown = cls(*options, Lexicon(), np.empty(0), len(texts)).grown(texts)
-        frequencies = np.bincount(grown._counts(texts).columns, minlength=grown.words.size)
+        frequencies, listed = np.zeros(grown.words.size, np.int64), texts.tolist()
+        for span, size in uneven_spans(_working_bytes(listed)):
+            with scratch(beyond_a_piece(size)):
+                np.add.at(frequencies, grown._counts(listed[span]).columns, 1)
         return dataclasses.replace(grown, frequencies=frequencies)
 
     @property
@@ -76,14 +90,20 @@ class TextEncoding(Encoding):
         return (selected[self.column] if isinstance(selected, dict) else selected).tolist()  # type: ignore[no-any-return]
 
     def grown(self, selected: Column | Table) -> "TextEncoding":
-        words = self.words.grown(
-            itertools.chain.from_iterable(map(words_of, self._texts(selected)))
-        )
+        texts = self._texts(selected)
+        longest = beyond_a_piece(max(map(_text_bytes, texts), default=0))
+        with scratch(longest):
+            words = self.words.grown(itertools.chain.from_iterable(map(words_of, texts)))
+        claim(words.nbytes - self.words.nbytes)
         return self if words is self.words else dataclasses.replace(self, words=words)
 
     @property
     def lexicons(self) -> list[Lexicon]:
         return [self.words]
+
+    @property
+    def nbytes(self) -> int:
+        return self.words.nbytes + self.frequencies.nbytes
 
     def terms_in(self, points: SparsePoints) -> list[Array]:
         return [np.flatnonzero(np.bincount(points.values.columns))]
@@ -101,9 +121,9 @@ class TextEncoding(Encoding):
         frequencies[kept] = self.frequencies[kept]
         return dataclasses.replace(self, words=words, frequencies=frequencies)
 
-    def _counts(self, selected: Column | Table) -> Sparse:
+    def _counts(self, given: list[str | None]) -> Sparse:
         """How often each text has each known word."""
-        texts, width = list(map(words_of, self._texts(selected))), self.words.size
+        texts, width = list(map(words_of, given)), self.words.size
         numbers = self.words.numbers(itertools.chain.from_iterable(texts))
         rows = np.repeat(np.arange(len(texts)), np.fromiter(map(len, texts), np.int64))
         entries, counts = np.unique((rows * width + numbers)[numbers >= 0], return_counts=True)
@@ -111,7 +131,11 @@ class TextEncoding(Encoding):
         return Sparse(offsets, entries % max(width, 1), counts.astype(np.float64), width)
 
     def encode(self, selected: Column | Table, first_row: int) -> SparsePoints:
-        matrix = self._counts(selected)
+        texts = self._texts(selected)
+        return in_pieces(_working_bytes(texts), lambda span: self._weighted(texts[span]))
+
+    def _weighted(self, given: list[str | None]) -> SparsePoints:
+        matrix = self._counts(given)
         if self.weighting == "tfidf":
             texts, fitted = np.ones(len(matrix.columns)), matrix.columns < len(self.frequencies)
             texts[fitted] = self.frequencies[matrix.columns[fitted]]

@@ -1,22 +1,29 @@
 """k-NN beside scikit-learn's other learners, all on one split."""
 
+import contextlib
+import json
+import math
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
 import time
-import warnings
 from typing import Any
 
 import numpy as np
 import scipy.sparse
-from sklearn import compose, ensemble, linear_model, multioutput, naive_bayes, svm, tree
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 from knnd.errors import InvalidInput
 from knnd.messages import Baseline
-from knnd.values import Array, Rows
+from knnd.values import Rows
+from knnd_server.cancellation import check_cancelled
 from knnd_server.insight import validation
+from knnd_server.insight.split import Split
 from knnd_server.models.tasks import CLASSIFICATION
 from knnd_server.models.version import Version
 from knnd_server.search import POOL, Points, PointSet, SparsePoints
+from knnd_server.workspace import claim
 
 _MOST_TRAINING, _MOST_TESTED = 10_000, 5000  # an SVM's time grows with the square of the rows
 
@@ -24,8 +31,10 @@ _MOST_TRAINING, _MOST_TESTED = 10_000, 5000  # an SVM's time grows with the squa
 def _matrices(train: PointSet, test: PointSet) -> tuple[Any, Any]:
     """As the model sees them, with categories one-hot."""
     if isinstance(train, Points) and isinstance(test, Points):
+        claim(8 * (len(train) + len(test)) * train.metric.vector_width(train.dimensions))
         return train.as_vectors().coordinates(), test.as_vectors().coordinates()
     assert isinstance(train, SparsePoints) and isinstance(test, SparsePoints)
+    claim(4 * (train.nbytes + test.nbytes))
     both = SparsePoints.join([train, test]).values
     used, columns = np.unique(both.columns, return_inverse=True)
     arrays = both.values, columns.astype(np.int32), both.offsets.astype(np.int32)
@@ -33,61 +42,60 @@ def _matrices(train: PointSet, test: PointSet) -> tuple[Any, Any]:
     return matrix[: len(train)], matrix[len(train) :]
 
 
-def _learners(classifying: bool, sparse: bool, outputs: bool) -> dict[str, Any]:
-    def scaled(learner: Any) -> Any:
-        return learner if sparse else make_pipeline(StandardScaler(), learner)
-
-    forest = {"n_jobs": POOL.size, "random_state": 0}
-    if classifying:
-        return {
-            "naive Bayes": naive_bayes.BernoulliNB(alpha=0.1)
-            if sparse
-            else naive_bayes.GaussianNB(),
-            "logistic regression": scaled(linear_model.LogisticRegression(max_iter=300)),
-            "decision tree": tree.DecisionTreeClassifier(random_state=0),
-            "random forest": ensemble.RandomForestClassifier(**forest),
-            "SVM": scaled(svm.SVC()),
-        }
-    vectors = multioutput.MultiOutputRegressor(svm.SVR()) if outputs else svm.SVR()
-    return {
-        "linear regression": scaled(linear_model.Ridge()),
-        "decision tree": tree.DecisionTreeRegressor(random_state=0),
-        "random forest": ensemble.RandomForestRegressor(**forest),
-        "SVM": compose.TransformedTargetRegressor(scaled(vectors), transformer=StandardScaler()),
-    }
+def _others(split: Split) -> list[Baseline]:
+    """The scores of `learners`, whose process ends as soon as the caller leaves."""
+    threads = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], str(split.threads))
+    with (
+        tempfile.TemporaryFile() as output,
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", "knnd_server.insight.learners"],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            env=os.environ
+            | threads
+            | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        ) as process,
+    ):
+        assert process.stdin
+        try:
+            with contextlib.suppress(BrokenPipeError):  # its output will say why
+                pickle.dump(split, process.stdin, pickle.HIGHEST_PROTOCOL)
+                process.stdin.flush()
+            while process.poll() is None:
+                check_cancelled()
+                time.sleep(0.02)
+        finally:
+            process.kill()
+        output.seek(0)
+        if process.returncode:
+            raise RuntimeError(f"the baselines failed: {output.read()[-2000:]!r}")
+        return [Baseline(*each) for each in json.loads(output.readlines()[-1])]
 
 
 def compare(version: Version, given: Rows | None) -> tuple[tuple[Baseline, ...], str]:
     """Each learner's accuracy or RMSE, and a note on the split."""
     live, settings = version.live_rows(), version.schema.settings
+    claim(min(len(live) // 5 if given is None else len(given), _MOST_TESTED) * version.row_bytes)
     if given is None:
         tested = validation.sample_of(live, min(len(live) // 5, _MOST_TESTED))
-        given, live = version.read(tested), np.setdiff1d(live, tested)
-    given = given[validation.sample_of(np.arange(len(given)), _MOST_TESTED)]
+        given, live = version.read(tested), validation.without(live, tested)
+    elif len(given) > _MOST_TESTED:
+        given = given[validation.sample_of(np.arange(len(given)), _MOST_TESTED)]
     if len(given) == 0 or len(live) < 4:
         raise InvalidInput("baselines need at least 5 rows")
     start = time.perf_counter()
     small = version.subset(validation.sample_of(live, _MOST_TRAINING))
-    trial = validation.held_out(small, given, settings.k)
-    classifying = version.schema.task is CLASSIFICATION
-
-    def scored(name: str, predicted: Array) -> Baseline:
-        assert trial.truth is not None
-        misses = predicted.reshape(trial.truth.shape) - trial.truth
-        score = (misses == 0).mean() if classifying else np.sqrt((misses**2).mean())
-        return Baseline(name, float(score), time.perf_counter() - start)
-
-    results = [scored("k-NN", trial.near.predict(settings.weights))]
-    points, answers = small.parts[0].segment.points, small.answers(small.live_rows())
-    if classifying and len(small.classes.values) < 2:
+    points, classes = small.parts[0].segment.points, len(small.classes.values)
+    if version.schema.task is CLASSIFICATION and classes < 2:
         raise InvalidInput("baselines need at least two classes")
+    claim(8 * math.prod(version.schema.outputs) * (len(points) + 5 * len(given)))
+    trial = validation.held_out(small, given, settings.k)
+    found = trial.map(lambda piece: (piece.near.predict(settings.weights), piece.truth))
+    predicted, truth = map(np.concatenate, zip(*found, strict=True))
+    seconds, answers = time.perf_counter() - start, small.answers(small.live_rows())
     train, test = _matrices(points, version.schema.encoding.encode(given.points, 0))
-    for name, learner in _learners(
-        classifying, isinstance(points, SparsePoints), answers.ndim > 1
-    ).items():
-        start = time.perf_counter()
-        with warnings.catch_warnings(action="ignore"):  # of convergence; these are only yardsticks
-            results.append(scored(name, learner.fit(train, answers).predict(test)))
-    return tuple(
-        results
-    ), f"The baselines were all fitted on {len(points):,} rows and tested on {len(given):,}."
+    split = Split(train, answers, test, truth, classes, POOL.size)
+    claim(split.learning_bytes)
+    note = f"The baselines were all fitted on {len(points):,} rows and tested on {len(given):,}."
+    return (Baseline("k-NN", split.score(predicted), seconds), *_others(split)), note

@@ -7,7 +7,7 @@ import numpy as np
 from knnd._options.metrics import METRICS
 from knnd.errors import EmptyModel, InvalidInput, show
 from knnd.values import Array
-from knnd_server.insight import windows
+from knnd_server.insight import validation, windows
 from knnd_server.models.tags import Predicate
 from knnd_server.models.version import Part, Version
 from knnd_server.search import EVERY_ROW, POOL, Points, PointSet, frozen
@@ -49,9 +49,12 @@ class Density:
 
     def _scotts_rule(self, rows: Array, dimensions: int) -> float:
         """A box of this width has the same spread as a Gaussian of the plain rule's."""
-        sample = self._version.points(rows[:: -(-len(rows) // 5000)])
-        assert isinstance(sample, Points)
-        spread = math.sqrt(sample.coordinates().var(axis=0).mean()) or 1.0
+        moments = validation.Moments()
+        for run in validation.row_spans(self._version, rows[:: -(-len(rows) // 5000)]):
+            sample = self._version.points(run)
+            assert isinstance(sample, Points)
+            moments.add(sample.coordinates())
+        spread = math.sqrt(moments.variances.mean()) or 1.0
         width = 1 if self._method == "gaussian" else 12**0.5
         return float(spread * len(rows) ** (-1 / (dimensions + 4)) * width)
 
@@ -72,10 +75,11 @@ class Density:
             mask = EVERY_ROW if allowed is None else frozen(allowed)
             return windows.log_sums(points, mask, values, _WINDOWS[self._method], self._bandwidth)
 
-        def sums(block: slice) -> Array:
+        def sums(block: slice) -> None:
             parts = [part_sums(part, queries[block].values) for part in self._version.parts]
-            return np.asarray(np.logaddexp.reduce(parts))
+            totals[block] = np.logaddexp.reduce(parts)
 
         side = self._bandwidth * (math.sqrt(2 * math.pi) if self._method == "gaussian" else 1)
-        totals = np.concatenate(POOL.map_blocks(sums, len(queries), most=512, least=8))
+        totals, seconds = np.empty(len(queries)), self._count * (dimensions + 16) * 1e-9
+        POOL.run_paced(sums, len(queries), most=512, row_seconds=seconds, least=8)
         return np.asarray(totals - math.log(self._count) - dimensions * math.log(side))

@@ -12,6 +12,7 @@ from knnd_server.insight import validation
 from knnd_server.models.tasks import CLASSIFICATION, SEARCH
 from knnd_server.models.version import Version
 from knnd_server.predict.weights import WEIGHTINGS
+from knnd_server.workspace import claim
 
 _LEFT_OUT = 10_000
 _EVERY_K = 30
@@ -47,13 +48,26 @@ def _by_class(version: Version, predicted: Array, truth: Array) -> dict[str, Any
     }
 
 
-def _by_size(predicted: Array, truth: Array) -> dict[str, Any]:
-    squares, variances = ((predicted - truth) ** 2).mean(axis=0), truth.var(axis=0)
-    return {
-        "rmse": float(np.sqrt(squares.mean())),
-        "mae": float(np.abs(predicted - truth).mean()),
-        "r2": float(1 - (squares / variances).mean()) if np.all(variances > 0) else None,
-    }
+class _Misses:
+    """How far a regression's predictions are from the truth, gathered over pieces."""
+
+    def __init__(self) -> None:
+        self._count, self._squares, self._absolute = 0, np.zeros(()), 0.0
+        self._truth = validation.Moments()
+
+    def add(self, predicted: Array, truth: Array) -> None:
+        self._count += len(truth)
+        self._squares = self._squares + ((predicted - truth) ** 2).sum(axis=0)
+        self._absolute += np.abs(predicted - truth).sum()
+        self._truth.add(truth)
+
+    def figures(self) -> dict[str, Any]:
+        squares, variances = self._squares / self._count, self._truth.variances
+        return {
+            "rmse": float(np.sqrt(squares.mean())),
+            "mae": float(self._absolute / (self._count * squares.size)),
+            "r2": float(1 - (squares / variances).mean()) if np.all(variances > 0) else None,
+        }
 
 
 def _contrast(version: Version) -> float | None:
@@ -64,18 +78,27 @@ def _contrast(version: Version) -> float | None:
     if len(live) < 50:
         return None
     asked = validation.sample_of(live, 200)
-    nearest = float(np.median(validation.leave_one_out(version, asked, 1).found.distances))
+    trial = validation.leave_one_out(version, asked, 1)
+    nearest = float(np.median(np.concatenate(trial.map(lambda piece: piece.found.distances))))
     others = version.subset(validation.sample_of(live, 101, seed=1))
-    typical = float(np.median(others.search(version.points(asked).as_queries(), 101).distances))
+    found = (
+        others.search(version.points(rows).as_queries(), 101).distances
+        for rows in validation.row_spans(version, asked)
+    )
+    typical = float(np.median(np.concatenate(list(found))))
     return typical / nearest - 1 if nearest > 0 else None
 
 
-def evaluate(version: Version, given: Rows | None, max_k: int) -> Evaluation:
-    schema, count = version.schema, version.counters.count
-    if schema.task is SEARCH:
+def check(version: Version, max_k: int) -> None:
+    if version.schema.task is SEARCH:
         raise InvalidInput("a search model has no labels or targets to evaluate")
     if not 0 <= max_k <= _MOST_K:
         raise InvalidInput(f"max_k must be from 1 to {_MOST_K}, not {max_k}")
+
+
+def evaluate(version: Version, given: Rows | None, max_k: int) -> Evaluation:
+    """Of a model and a `max_k` that have passed `check`."""
+    schema, count = version.schema, version.counters.count
     own, asked = schema.settings.k, min(count, _LEFT_OUT) if given is None else len(given)
     most = max_k or min(
         max(math.isqrt(count) * 5 // 4, _EVERY_K), _MOST_K, _MOST_CELLS // max(asked, 1)
@@ -86,27 +109,40 @@ def evaluate(version: Version, given: Rows | None, max_k: int) -> Evaluation:
         )
     else:
         trial = validation.held_out(version, given, max(most, own))
-    assert trial.truth is not None
-    width, weightings = trial.found.rows.shape[1], list(WEIGHTINGS)
-    ks = ks_to_try(min(most, width), min(own, width))
-    errors = trial.losses(ks, weightings)[:, :, 0]
+    weightings, misses, votes = list(WEIGHTINGS), _Misses(), []
+    losses = validation.Losses(
+        lambda width: ks_to_try(min(most, width), min(own, width)), weightings
+    )
+    claim(48 * asked)  # each row's vote and truth
+
+    def add(piece: validation.Piece) -> int:
+        assert piece.truth is not None
+        losses.add(piece)
+        predicted = piece.near.nearest(own).predict(schema.settings.weights)
+        if schema.task is CLASSIFICATION:
+            votes.append((predicted, piece.truth))
+        else:
+            misses.add(predicted, piece.truth)
+        return piece.duplicates
+
+    duplicates, ks, errors = sum(trial.map(add)), losses.ks, losses.errors
     best_k, best_weighting = np.unravel_index(errors.T.argmin(), errors.T.shape)
-    predicted = trial.near.nearest(own).predict(schema.settings.weights)
 
     notes, unseen, contrast = [], None, _contrast(version)
     if schema.task is CLASSIFICATION:
-        figures = _by_class(version, predicted, trial.truth)
-        if given is not None and given.labels is not None and (trial.truth < 0).any():
-            unseen = np.unique(given.labels[trial.truth < 0])
+        predicted, truth = map(np.concatenate, zip(*votes, strict=True))
+        figures = _by_class(version, predicted, truth)
+        if given is not None and given.labels is not None and (truth < 0).any():
+            unseen = np.unique(given.labels[truth < 0])
             notes.append(
-                f"{(trial.truth < 0).sum():,} rows have labels that the model has never seen; "
+                f"{(truth < 0).sum():,} rows have labels that the model has never seen; "
                 "they count as errors."
             )
     else:
-        figures = _by_size(predicted, trial.truth)
-    if trial.duplicates:
+        figures = misses.figures()
+    if duplicates:
         notes.append(
-            f"{trial.duplicates:,} of the rows equal a stored point. "
+            f"{duplicates:,} of the rows equal a stored point. "
             + (
                 "Groups of up to 3 equal points were left out together."
                 if given is None
@@ -125,7 +161,7 @@ def evaluate(version: Version, given: Rows | None, max_k: int) -> Evaluation:
         )
     return Evaluation(
         method="leave-one-out" if given is None else "given rows",
-        rows=len(predicted),
+        rows=asked,
         k=own,
         weights=schema.settings.weights,
         ks=np.array(ks),
@@ -134,7 +170,7 @@ def evaluate(version: Version, given: Rows | None, max_k: int) -> Evaluation:
         best_k=ks[best_k],
         best_weights=weightings[best_weighting],
         root_n=math.sqrt(count),
-        duplicates=trial.duplicates,
+        duplicates=duplicates,
         unseen_labels=unseen,
         contrast=contrast,
         notes=tuple(notes),

@@ -12,14 +12,17 @@ from knnd._options.indexes import INDEXES
 from knnd._options.metrics import METRICS
 from knnd.errors import InvalidInput
 from knnd.values import Array
+from knnd_server.cancellation import check_cancelled
 from knnd_server.features.arrays import ArrayEncoding
 from knnd_server.features.base import Encoding
 from knnd_server.features.fitting import form_name
 from knnd_server.features.tables import TableEncoding
 from knnd_server.insight import validation
+from knnd_server.models.schema import Schema
 from knnd_server.models.tasks import SEARCH
 from knnd_server.models.version import Version
 from knnd_server.predict.weights import WEIGHTINGS
+from knnd_server.workspace import claim, scratch
 
 _QUERIES, _FINAL_QUERIES, _HELD_OUT, _POINTS = 6000, 10_000, 2000, 100_000
 _KS = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 70, 100]
@@ -42,12 +45,11 @@ def best_settings(
     trial: validation.Validation, ks: list[int], weightings: list[str], smooth: bool = True
 ) -> tuple[float, int, str]:
     """The lowest loss, and its k and weighting."""
-    ks = sorted({min(k, trial.found.rows.shape[1]) for k in ks})
-    errors, smoothed = np.moveaxis(trial.losses(ks, weightings), 2, 0)
+    found = trial.losses(ks, weightings)
     # Users judge by errors, and a little of the smooth loss steadies their count.
-    losses = smoothed if smooth else errors + 0.1 * smoothed
+    losses = found.smooth if smooth else found.errors + 0.1 * found.smooth
     weighting, k = np.unravel_index(losses.argmin(), losses.shape)
-    return float(losses.min()), ks[k], weightings[weighting]
+    return float(losses.min()), found.ks[k], weightings[weighting]
 
 
 def _binned(values: Array) -> Array:
@@ -61,6 +63,7 @@ def _information(columns: Array, answers: Array) -> Array:
     """Weights from each column's mutual information with the answer, averaging 1."""
     answer, found = _binned(answers.reshape(len(answers), -1)[:, 0]), []
     for column in map(_binned, columns.T):
+        check_cancelled()
         joint = np.zeros((column.max() + 1, answer.max() + 1))
         np.add.at(joint, (column, answer), 1 / len(answer))
         apart, seen = np.outer(joint.sum(axis=1), joint.sum(axis=0)), joint > 0
@@ -74,6 +77,7 @@ class _Search:
         self._ks = [settings.k] if "k" in named else None
         self._weightings = [settings.weights] if "weights" in named else list(WEIGHTINGS)
 
+    @scratch()
     def judge(self, encoding: Encoding, final: bool = False) -> _Result:
         """Quickly and by the smooth loss, or else thoroughly and by errors."""
         ks, schema = self._ks or (_KS if final else _QUICK_KS), self._version.schema
@@ -105,8 +109,9 @@ class _Search:
 
     def _weighted(self, start: TableEncoding, metrics: list[str]) -> Encoding:
         version, rows = self._version, validation.sample_of(self._version.live_rows(), 20_000)
-        values, answers = np.asarray(version.points(rows).values), np.asarray(version.answers(rows))
-        starts = np.ones(start.dimensions), _information(values, answers)
+        with scratch(len(rows) * version.row_bytes):
+            informed = _information(np.asarray(version.points(rows).values), version.answers(rows))
+        starts = np.ones(start.dimensions), informed
         tried = [
             (self.judge(start.weighted(m, w)), m, w) for m in metrics for w in starts if w.any()
         ]
@@ -126,25 +131,33 @@ class _Search:
         return best.encoding
 
 
-def tune(version: Version, named: Collection[str]) -> Version:
-    """A fresh fit, with better settings than its defaults. Those that are named stay."""
+def _tuned(version: Version, named: Collection[str]) -> Schema:
     schema, live = version.schema, version.live_rows()
-    if schema.task is SEARCH or len(live) < 10:
-        raise InvalidInput("tuning needs labels or targets, and at least 10 rows")
     unseen = validation.sample_of(live, min(len(live) // 5, _HELD_OUT))
-    rest = version.subset(validation.sample_of(np.setdiff1d(live, unseen), _POINTS))
-    search = _Search(rest, named)
+    rest = version.subset(validation.sample_of(validation.without(live, unseen), _POINTS))
+    claim(len(unseen) * version.row_bytes)
+    search, tested = _Search(rest, named), version.read(unseen)
     best = search.judge(search.encoding(), final=True)
     settings = dataclasses.replace(
         schema.settings, k=best.k, weights=best.weighting, metric=best.encoding.metric
     )
     tuned = dataclasses.replace(schema, settings=settings, encoding=best.encoding)
 
-    def score(candidate: Version) -> tuple[str, float]:
-        own = candidate.schema.settings
-        tested = validation.held_out(candidate, version.read(unseen), own.k)
-        return schema.task.score(float(tested.losses([own.k], [own.weights])[0, 0, 0]), own)
+    def score(candidate: Schema) -> tuple[str, float]:
+        own = candidate.settings
+        with scratch():
+            error = validation.error_on(rest.encoded(candidate), tested, own.k, own.weights)
+        return schema.task.score(error, own)
 
-    (measure, before), (_, after) = score(rest), score(rest.encoded(tuned))
+    (measure, before), (_, after) = score(schema), score(tuned)
     figures = {"measure": measure, "rows": len(unseen), "before": before, "after": after}
-    return version.encoded(dataclasses.replace(tuned, tuning=figures), exact=False)
+    return dataclasses.replace(tuned, tuning=figures)
+
+
+def tune(version: Version, named: Collection[str]) -> Version:
+    """A fresh fit, with better settings than its defaults. Those that are named stay."""
+    if version.schema.task is SEARCH or version.counters.count < 10:
+        raise InvalidInput("tuning needs labels or targets, and at least 10 rows")
+    with scratch(32 * version.counters.count):
+        schema = _tuned(version, named)
+    return version.encoded(schema, exact=False)

@@ -1,37 +1,110 @@
 """Validation sets for evaluation and tuning: leave-one-out or held-out rows, with neighbours."""
 
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from knnd.errors import EmptyModel
 from knnd.values import Array, Rows
+from knnd_server.cancellation import check_cancelled
 from knnd_server.models.tags import Predicate
 from knnd_server.models.version import Version
 from knnd_server.predict.votes import Neighborhoods
 from knnd_server.search import SearchResult, copies_to_hide
+from knnd_server.workspace import beyond_a_piece, scratch, spans
 
 _MOST_COPIES = 3  # equal points that are left out together
 
 
 @dataclass(frozen=True)
-class Validation:
+class Piece:
+    """A run of a validation's rows."""
+
     version: Version
+    span: slice
     found: SearchResult
     truth: Array | None
     """Class numbers, with -1 for a label that the model lacks; or targets."""
-    duplicates: int = 0
+    duplicates: int
 
-    @property
+    @cached_property
     def near(self) -> Neighborhoods:
         return self.version.neighborhoods(self.found)
 
-    def losses(self, ks: list[int], weightings: list[str]) -> Array:
-        """[weighting, k, 2], as `Neighborhoods.losses` gives them."""
-        assert self.truth is not None
-        near = self.near
-        by_k = [near.nearest(k) for k in ks]
-        return np.array([[each.losses(self.truth, name) for each in by_k] for name in weightings])
+
+@dataclass(frozen=True)
+class Validation:
+    """Its rows are searched a piece at a time, since all their neighbours might not fit."""
+
+    count: int
+    row_bytes: int
+    _piece: Callable[[slice], Piece]
+
+    def map[Result](self, work: Callable[[Piece], Result]) -> list[Result]:
+        """Results for consecutive pieces. Each call searches anew."""
+        results = []
+        for span in spans(self.count, self.row_bytes):
+            with scratch(beyond_a_piece(self.row_bytes)):
+                results.append(work(self._piece(span)))
+        return results
+
+    def losses(self, ks: list[int], weightings: list[str]) -> "Losses":
+        self.map((losses := Losses(lambda _: ks, weightings)).add)
+        return losses
+
+
+class Losses:
+    """Gathers `Neighborhoods.loss_sums` over pieces, for each weighting and k.
+
+    `ks_for` is given the count of neighbours that each row has.
+    """
+
+    def __init__(self, ks_for: Callable[[int], list[int]], weightings: list[str]) -> None:
+        self._ks_for, self._weightings = ks_for, weightings
+        self.ks: list[int] = []
+
+    def add(self, piece: Piece) -> None:
+        assert piece.truth is not None
+        if not self.ks:
+            width = piece.found.rows.shape[1]
+            self.ks = sorted({min(k, width) for k in self._ks_for(width)})
+            self._sums = np.zeros((len(self._weightings), len(self.ks), 3))
+            self._classifying = piece.near.classes > 0
+        for at, k in enumerate(self.ks):
+            check_cancelled()
+            near = piece.near.nearest(k)
+            self._sums[:, at] += [near.loss_sums(piece.truth, name) for name in self._weightings]
+
+    @property
+    def errors(self) -> Array:
+        """The error rate or the RMSE: [weighting, k]."""
+        means = self._sums[:, :, 0] / self._sums[:, :, 2]
+        return np.asarray(means if self._classifying else np.sqrt(means))
+
+    @property
+    def smooth(self) -> Array:
+        """The Brier score or the mean squared error, which are the ones to tune by."""
+        return np.asarray(self._sums[:, :, 1] / self._sums[:, :, 2])
+
+
+class Moments:
+    """Each column's variance, gathered over pieces by Chan's update."""
+
+    def __init__(self) -> None:
+        self._count, self._mean, self._squares = 0, np.zeros(()), np.zeros(())
+
+    def add(self, values: Array) -> None:
+        step, share = values.mean(axis=0) - self._mean, len(values) / (self._count + len(values))
+        between = (step * math.sqrt(self._count * share)) ** 2
+        self._squares = self._squares + len(values) * values.var(axis=0) + between
+        self._count, self._mean = self._count + len(values), self._mean + step * share
+
+    @property
+    def variances(self) -> Array:
+        return np.asarray(self._squares / self._count)
 
 
 def sample_of(rows: Array, most: int, seed: int = 0) -> Array:
@@ -42,6 +115,24 @@ def sample_of(rows: Array, most: int, seed: int = 0) -> Array:
     )
 
 
+def without(rows: Array, others: Array) -> Array:
+    """As `np.setdiff1d` for distinct rows, which would take seconds to find them distinct."""
+    return np.setdiff1d(rows, others, assume_unique=True)
+
+
+def row_spans(version: Version, rows: Array) -> Iterator[Array]:
+    """Runs of rows whose points can be copied, and widened to float64, as one piece."""
+    row_bytes = version.row_bytes + 24 * version.parts[0].segment.points.scratch
+    return (rows[span] for span in spans(len(rows), row_bytes))
+
+
+def _row_bytes(version: Version, k: int) -> int:
+    """A query, its neighbours with their answers, and the sums over those."""
+    neighbor = 40 + 24 * math.prod(version.schema.outputs)
+    query = version.row_bytes + 4 * version.parts[0].segment.points.scratch
+    return query + neighbor * min(k, version.counters.count)
+
+
 def leave_one_out(
     version: Version,
     rows: Array,
@@ -50,16 +141,28 @@ def leave_one_out(
     recall: float | None = 1.0,
 ) -> Validation:
     """Each of some live rows, with its k nearest others."""
-    queries = version.points(rows).as_queries()
-    found = version.search(queries, k + _MOST_COPIES + 1, predicates, recall)
-    left_out = copies_to_hide(found.distances, _MOST_COPIES) | (found.rows == rows[:, None])
-    k = min(k, int((~left_out).sum(axis=1).min(initial=k)))
+    wanted = k + _MOST_COPIES + 1
+    row_bytes = _row_bytes(version, wanted)
+
+    def search(span: slice) -> tuple[SearchResult, Array]:
+        found = version.search(version.points(rows[span]).as_queries(), wanted, predicates, recall)
+        left_out = copies_to_hide(found.distances, _MOST_COPIES) | (found.rows == rows[span, None])
+        return found, left_out
+
+    if sum(int(np.count_nonzero(part.mask(predicates))) for part in version.parts) < wanted:
+        for span in spans(len(rows), row_bytes):  # every row gets as many as the one with fewest
+            k = min(k, int((~search(span)[1]).sum(axis=1).min()))
     if k == 0 or len(rows) == 0:
         raise EmptyModel("leaving one point out needs at least two")
-    kept = np.arange(len(rows))[:, None], left_out.argsort(axis=1, kind="stable")[:, :k]
-    duplicates = int(((found.distances == 0).sum(axis=1) > 1).sum())
-    truth = version.answers(rows) if version.schema.task.field else None
-    return Validation(version, found[kept], truth, duplicates)
+
+    def piece(span: slice) -> Piece:
+        found, left_out = search(span)
+        kept = np.arange(len(left_out))[:, None], left_out.argsort(axis=1, kind="stable")[:, :k]
+        duplicates = int(((found.distances == 0).sum(axis=1) > 1).sum())
+        truth = version.answers(rows[span]) if version.schema.task.field else None
+        return Piece(version, span, found[kept], truth, duplicates)
+
+    return Validation(len(rows), row_bytes, piece)
 
 
 def held_out(
@@ -70,12 +173,20 @@ def held_out(
     recall: float | None = 1.0,
 ) -> Validation:
     """Checked rows that are not stored, with their k nearest."""
-    found = version.search(
-        version.schema.encoding.encode(rows.points, 0).as_queries(), k, predicates, recall
-    )
-    if found.rows.size == 0:
+    if len(rows) == 0 or not any(part.mask(predicates).any() for part in version.parts):
         raise EmptyModel("there are no points to compare")
-    truth = rows.targets
-    if rows.labels is not None:
-        truth = np.append(version.classes.ranks, -1)[version.schema.vocabulary.number(rows.labels)]
-    return Validation(version, found, truth, int((found.distances[:, 0] == 0).sum()))
+    schema, ranks = version.schema, np.append(version.classes.ranks, -1)
+
+    def piece(span: slice) -> Piece:
+        own = rows[span]
+        queries = schema.encoding.encode(own.points, span.start).as_queries()
+        found = version.search(queries, k, predicates, recall)
+        truth = own.targets if own.labels is None else ranks[schema.vocabulary.number(own.labels)]
+        return Piece(version, span, found, truth, int((found.distances[:, 0] == 0).sum()))
+
+    return Validation(len(rows), _row_bytes(version, k), piece)
+
+
+def error_on(version: Version, rows: Rows, k: int, weighting: str) -> float:
+    """The error rate or the RMSE, on checked rows that are not stored."""
+    return float(held_out(version, rows, k).losses([k], [weighting]).errors[0, 0])

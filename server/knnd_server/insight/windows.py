@@ -8,20 +8,21 @@ from knnd.values import Array
 from knnd_server.search import kernel
 
 GAUSSIAN, NAIVE, HISTOGRAM = range(3)
-_BLOCK = 256
+_BLOCK, _BLOCK_VALUES = 256, 1 << 20
 _NEGLIGIBLE = 45.0  # a weight of e^-45 times the largest adds nothing, even summed 2^31 times
 
 
 @kernel
 def log_sums(points: Array, allowed: Array, queries: Array, window: int, bandwidth: float) -> Array:
     """For each query, the log of the summed weights. A point at the window's centre weighs 1."""
-    columns, scores = np.empty((points.shape[1], _BLOCK)), np.empty(_BLOCK)
+    block = min(_BLOCK, _BLOCK_VALUES // points.shape[1])
+    columns, scores = np.empty((points.shape[1], block)), np.empty(block)
     # Each sum is kept relative to its largest weight, so that it holds in any dimension.
     least, totals = np.full(len(queries), np.inf), np.zeros(len(queries))
     row = 0
     while row < len(points):
         size = 0
-        while size < _BLOCK and row < len(points):
+        while size < block and row < len(points):
             if len(allowed) == 0 or allowed[row]:
                 for column in range(points.shape[1]):
                     value = np.float64(points[row, column])

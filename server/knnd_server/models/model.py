@@ -186,7 +186,7 @@ class Model:
 
     def _merge(self, parts: list[Part], erasing: bool) -> None:
         try:
-            room = self._memory.reserve(merge_bytes(parts))
+            room = self._memory.reserve(merge_bytes(parts, self.version.schema.settings))
         except (Full, InvalidInput):
             if not (erasing and self.saved) or self.shards:
                 raise

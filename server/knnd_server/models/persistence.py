@@ -13,7 +13,7 @@ from knnd_server.features.base import Encoding
 from knnd_server.memory import Reservation
 from knnd_server.models.describe import summary
 from knnd_server.models.erasure import erased
-from knnd_server.models.footprint import segment_bytes
+from knnd_server.models.footprint import MODEL_BYTES, segment_bytes
 from knnd_server.models.schema import Schema
 from knnd_server.models.segment import Segment
 from knnd_server.models.segment_files import cache_index, read_segment, write_segment
@@ -138,6 +138,8 @@ class Persistence:
         if earlier and earlier.fit == self.store.fit:
             schema = dataclasses.replace(schema, vocabulary=earlier.schema.vocabulary)
             known = {part.segment.file: part.segment for part in earlier.parts}
+        else:
+            room.insist(room.size + schema.nbytes + MODEL_BYTES)
         for entry in filter(None, [*manifest.segments, *(c.file or c.rows for c in commits)]):
             check_cancelled()
             if not isinstance(entry, str):

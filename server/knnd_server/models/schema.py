@@ -68,7 +68,7 @@ class Schema:
 
     @property
     def nbytes(self) -> int:
-        return self.vocabulary.nbytes + sum(lexicon.nbytes for lexicon in self.encoding.lexicons)
+        return self.vocabulary.nbytes + self.encoding.nbytes
 
     def check_ids(self, ids: Column) -> Column:
         """As int64 or strings, whichever this model uses."""

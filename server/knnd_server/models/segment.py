@@ -1,5 +1,6 @@
 """An immutable run of rows, in the order that they were stored, and what is derived from it."""
 
+import contextlib
 import dataclasses
 import secrets
 import threading
@@ -12,19 +13,29 @@ import numpy as np
 
 from knnd.settings import Settings
 from knnd.values import Array, Column, Rows
+from knnd_server.cancellation import acquired
 from knnd_server.features.base import Encoding
-from knnd_server.models.footprint import ROW_BYTES, held_bytes
+from knnd_server.models.footprint import ROW_BYTES, TAG_BYTES, held_bytes
 from knnd_server.models.lookup import Lookup
 from knnd_server.models.schema import Schema
 from knnd_server.models.tags import Predicate, TagIndex, tag_index
-from knnd_server.search import ANY_DISTANCE, IndexState, PointSet, Searcher, SearchResult, search
+from knnd_server.search import (
+    ANY_DISTANCE,
+    Footprint,
+    IndexState,
+    PointSet,
+    Searcher,
+    SearchResult,
+    index_footprint,
+    search,
+)
+from knnd_server.workspace import NO_ROOM, PIECE_BYTES, scratch
 
 TAIL_ROWS = 256
 """A segment of fewer rows gets an index only for a large batch. Refining them all is as quick."""
 _FEWEST_ROWS, _WORTH_A_SMALL_INDEX = 32, 100_000  # the second is rows x queries
 _FILTERS_KEPT = 16
 _SLOW_LOOKUPS = 50_000  # rows
-_PIECE_BYTES = 32 << 20
 _WORTH_AN_INDEX = 32  # queries; fewer do not wait for an index that is still being built
 
 
@@ -107,8 +118,20 @@ class Segment:
 
     @cached_property
     def size(self) -> int:
-        """Roughly the bytes held, with an index."""
-        return held_bytes(self._beside_points) + self.points.nbytes * 3 // 2 + ROW_BYTES * len(self)
+        """Roughly the bytes held, without an index."""
+        lookups = (ROW_BYTES + TAG_BYTES * len(self.rows.tags or ())) * len(self)
+        return held_bytes(self._beside_points) + self.points.nbytes + lookups
+
+    def index_footprint(self, settings: Settings) -> Footprint:
+        count = len(self.points)
+        return index_footprint(settings, self.points, count if count >= _FEWEST_ROWS else 0)
+
+    @cached_property
+    def longest_text(self) -> int:
+        """The length of the longest id or label that is a string."""
+        columns = (each for each in (self.rows.ids, self.rows.labels) if each is not None)
+        texts = (each for each in columns if each.dtype == object)
+        return max((max(map(len, each), default=0) for each in texts), default=0)
 
     @property
     def awaits_index(self) -> bool:
@@ -118,11 +141,12 @@ class Segment:
         self, settings: Settings, saved: IndexState | None = None, always: bool = False
     ) -> None:
         """Builds the index once, however many threads ask."""
-        with self._building:
+        with acquired(self._building):
             if self.awaits_index or (
                 always and self.searcher is None and len(self) >= _FEWEST_ROWS
             ):
-                self.searcher = Searcher(self.points, settings, saved)
+                with scratch(0 if saved else self.index_footprint(settings).building):
+                    self.searcher = Searcher(self.points, settings, saved)
 
     def expected_recall(self) -> float | None:
         return self.searcher.expected_recall() if self.searcher else 1.0
@@ -144,14 +168,15 @@ class Segment:
     ) -> SearchResult:
         """Rows farther than a query's `within` may be left out."""
         if self.searcher is None and len(queries) >= _WORTH_AN_INDEX:
-            self.build_index(settings, always=len(queries) * len(self) >= _WORTH_A_SMALL_INDEX)
+            with contextlib.suppress(*NO_ROOM):  # then every row is refined
+                self.build_index(settings, always=len(queries) * len(self) >= _WORTH_A_SMALL_INDEX)
         if self.searcher is None:
             return search(self.points, None, queries, k, allowed, within=within)
         return self.searcher.search(queries, k, allowed, recall, within)
 
     def pieces(self, chosen: Array) -> Iterator["Segment"]:
         """The rows of a mask, as segments of bounded size."""
-        rows, step = np.flatnonzero(chosen), max(len(self) * _PIECE_BYTES // max(self.size, 1), 1)
+        rows, step = np.flatnonzero(chosen), max(len(self) * PIECE_BYTES // max(self.size, 1), 1)
         return (self[rows[first : first + step]] for first in range(0, len(rows), step))
 
     def terms(self, encoding: Encoding) -> list[Array]:

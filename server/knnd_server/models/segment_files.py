@@ -7,6 +7,7 @@ from knnd_server.models.schema import Schema
 from knnd_server.models.segment import Segment
 from knnd_server.search import aligned_copy, index_cache_key
 from knnd_server.storage import Folder, stem_of
+from knnd_server.workspace import Workspace, beyond_a_piece
 
 
 def write_segment(folder: Folder, segment: Segment) -> str:
@@ -20,17 +21,22 @@ def read_segment(
     folder: Folder, file: str, schema: Schema, room: Reservation
 ) -> tuple[Segment, Schema]:
     """The segment, with its index if that is cached, and the schema grown to know its rows."""
-    before = room.size
+    before, known = room.size, schema.nbytes
     room.insist(before + folder.size(file))
     rows, sequence = folder.read_rows(file)
     room.insist(before + segment_bytes(rows))
-    segment = Segment.of(rows, sequence, schema := schema.grown(rows))
+    with Workspace(room.account, loading=room):
+        segment = Segment.of(rows, sequence, schema := schema.grown(rows))
+    index = segment.index_footprint(schema.settings)
+    held = before + segment.size + index.held + schema.nbytes - known
+    room.insist(held + beyond_a_piece(index.held))
     segment.name, segment.file = stem_of(file), file
     for state, key in folder.read_indexes(segment.name):
         if key == index_cache_key(schema.settings, segment.points):
-            segment.build_index(schema.settings, {n: aligned_copy(a) for n, a in state.items()})
+            state.update({name: aligned_copy(array) for name, array in state.items()})
+            segment.build_index(schema.settings, state)
             segment.index_cached = True
-    room.insist(before + segment.size)
+    room.insist(held)
     return segment, schema
 
 

@@ -11,6 +11,7 @@ from knnd.settings import Settings
 from knnd.values import Array, Column, Rows, kind_of, missing
 from knnd_server.features.checks import check_finite
 from knnd_server.models.classes import Classes
+from knnd_server.workspace import claim
 
 
 def check_present(column: Column, what: str) -> None:
@@ -62,7 +63,9 @@ class Regression(Task):
                 f"targets must be numbers of the shape {(len(rows), *shape)}, not "
                 f"{rows.targets.shape}"
             )
-        check_finite(targets := rows.targets.astype(np.float64), "the targets")
+        if rows.targets.dtype != np.float64:
+            claim(8 * rows.targets.size)
+        check_finite(targets := rows.targets.astype(np.float64, copy=False), "the targets")
         return dataclasses.replace(rows, targets=targets)
 
 

@@ -17,6 +17,7 @@ from knnd_server.models.tags import Predicate
 from knnd_server.predict.votes import Neighborhoods
 from knnd_server.search import ANY_DISTANCE, PointSet, SearchResult
 from knnd_server.storage import Counters
+from knnd_server.workspace import claim, scratch
 
 _MEANING = ("k", "weights", "metric", "p", "class_weights", "device")  # settings, less the index's
 
@@ -102,8 +103,21 @@ class Version:
 
     @cached_property
     def size(self) -> int:
-        """Roughly the bytes that its segments and its schema hold."""
-        return sum(part.segment.size for part in self.parts) + self.schema.nbytes
+        """Roughly the bytes that its segments, their indexes and its schema hold."""
+        segments, settings = [part.segment for part in self.parts], self.schema.settings
+        return self.schema.nbytes + sum(s.size + s.index_footprint(settings).held for s in segments)
+
+    @cached_property
+    def row_bytes(self) -> int:
+        """Roughly what a copy of one row takes."""
+        here = sum(part.segment.size for part in self.parts) // max(int(self.starts[-1]), 1)
+        remote = any(part.segment.remote for part in self.parts)
+        return here + (8 * self.parts[0].segment.points.scratch if remote else 0)
+
+    @cached_property
+    def longest_text(self) -> int:
+        """As `Segment.longest_text`."""
+        return max(part.segment.longest_text for part in self.parts)
 
     def search(
         self,
@@ -182,10 +196,13 @@ class Version:
     def read(self, rows: Array) -> Rows:
         """Raw rows, in the order asked for."""
         order = rows.argsort()
-        return self._segment_of(rows[order]).rows[order.argsort()]
+        found = self._segment_of(rows[order]).rows
+        return found if (np.diff(order) == 1).all() else found[order.argsort()]
 
     def points(self, rows: Array) -> PointSet:
         """Of ascending rows."""
+        if len(self.parts) == 1 and not self.parts[0].segment.remote:
+            return self.parts[0].segment.points[rows]
         return self._segment_of(rows).points
 
     def _exact(self, schema: Schema) -> Schema:
@@ -196,9 +213,12 @@ class Version:
 
     def subset(self, rows: Array, schema: Schema | None = None) -> "Version":
         """A new version of some ascending rows, with the same encoding."""
-        return Version.of(
-            schema or self._exact(self.schema), [self._segment_of(rows)], self.counters
-        )
+        schema, size = schema or self._exact(self.schema), len(rows) * self.row_bytes
+        claim(size)
+        with scratch(size if len(self.parts) > 1 else 0):
+            segment = self._segment_of(rows)
+        claim(segment.index_footprint(schema.settings).held)
+        return Version.of(schema, [segment], self.counters)
 
     def of_only(self, segment: Segment) -> "Version":
         """A version of some other rows, with the same encoding."""
@@ -221,7 +241,9 @@ class Version:
         same = schema.encoding is self.schema.encoding
         points = segment.points if same else schema.encoding.encode(segment.rows.points, 0)
         again = Segment(segment.rows, segment.sequence, points, segment.label_numbers)
-        return Version.of(self._exact(schema) if exact else schema, [again], self.counters)
+        schema = self._exact(schema) if exact else schema
+        claim(again.index_footprint(schema.settings).held)
+        return Version.of(schema, [again], self.counters)
 
     def adding(self, segment: Segment, schema: Schema) -> "Version":
         counts = self.label_counts

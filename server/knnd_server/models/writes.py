@@ -9,6 +9,7 @@ import numpy as np
 
 from knnd.errors import InvalidInput
 from knnd.values import Array, Column, Rows, signature
+from knnd_server.features.column_values import sorted_set
 from knnd_server.limits import MAX_POINTS
 from knnd_server.models.schema import COUNTED, Schema
 from knnd_server.models.segment import TAIL_ROWS, Segment
@@ -84,7 +85,7 @@ def apply(version: Version, writes: list[Write], merging: Container[Segment]) ->
     deleted, added = [np.empty(0, np.int64)], 0
 
     def without(current: Version, rows: Array) -> Version:
-        if len(rows := np.unique(rows[rows >= 0])):
+        if len(rows := sorted_set(rows[rows >= 0])):
             deleted.append(current.gather(rows, "sequence"))
         return current.removing(rows)
 

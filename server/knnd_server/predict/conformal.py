@@ -6,7 +6,6 @@ smallest with probability at least c. Nothing else is assumed.
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -35,37 +34,35 @@ def _quantile(ascending: Array, coverage: float) -> Array:
     return np.asarray(ascending[max(rank, 1) - 1])
 
 
+def _centre_and_spread(near: Neighborhoods, k: int, weighting: str) -> tuple[Array, Array]:
+    centres = near.nearest(k).predict(weighting)
+    return centres, near.nearest(BREADTH).spread(centres, "adaptive")
+
+
 @dataclass(frozen=True)
 class Conformal:
-    """Calibration rows' neighbours and true answers, for a model with this k and weighting."""
+    """Calibration rows' scores, each kind ascending, for a model with this k and weighting."""
 
-    distances: Array
-    near: Neighborhoods | None
-    truth: Array | None
     k: int
     weighting: str
-
-    @cached_property
-    def _strange(self) -> Array:
-        return np.sort(_strangeness(self.distances))
+    strangeness: Array
+    scores: Array
+    """The doubt of each true class, or each output's residual in units of its row's spread."""
+    floor: Array
+    """In regression, what keeps each output's spreads above 0."""
 
     def p_values(self, distances: Array) -> Array:
         """The share of calibration rows, with the query itself, that are at least as strange."""
-        count = len(self._strange)
+        count = len(self.strangeness)
         return np.asarray(
-            (count + 1 - self._strange.searchsorted(_strangeness(distances))) / (count + 1)
+            (count + 1 - self.strangeness.searchsorted(_strangeness(distances))) / (count + 1)
         )
-
-    @cached_property
-    def _doubts(self) -> Array:
-        assert self.near is not None and self.truth is not None
-        return np.sort(1 - self.near.nearest(BREADTH).share_of(self.truth, "adaptive"))
 
     def sets(self, near: Neighborhoods, coverage: float) -> Array:
         """Booleans, [query, class]. The predicted class is always in."""
-        doubt = _quantile(self._doubts, coverage)
+        doubt = _quantile(self.scores, coverage)
         if doubt >= 1:
-            most = math.floor(1000 * (self._doubts < 1).sum() / (len(self._doubts) + 1)) / 1000
+            most = math.floor(1000 * (self.scores < 1).sum() / (len(self.scores) + 1)) / 1000
             raise InvalidInput(
                 f"this data supports a coverage of up to {most:g}, not {coverage:g}: beyond that, "
                 f"the true label is too often absent from the {BREADTH} nearest points"
@@ -75,20 +72,39 @@ class Conformal:
         inside[np.arange(len(inside)), near.nearest(self.k).predict(self.weighting)] = True
         return np.asarray(inside)
 
-    def _centre_and_spread(self, near: Neighborhoods) -> tuple[Array, Array]:
-        centres = near.nearest(self.k).predict(self.weighting)
-        return centres, near.nearest(BREADTH).spread(centres, "adaptive")
-
-    @cached_property
-    def _residuals(self) -> tuple[Array, Array]:
-        """In units of each row's spread, ascending; and a floor that keeps spreads above 0."""
-        assert self.near is not None and self.truth is not None
-        centres, spreads = self._centre_and_spread(self.near)
-        misses = np.abs(self.truth - centres)
-        floor = 0.02 * misses.mean(axis=0) + 1e-300
-        return np.sort(misses / (spreads + floor), axis=0), floor
-
     def intervals(self, near: Neighborhoods, coverage: float) -> tuple[Array, Array]:
-        (residuals, floor), (centres, spreads) = self._residuals, self._centre_and_spread(near)
-        reach = _quantile(residuals, coverage) * (spreads + floor)
+        centres, spreads = _centre_and_spread(near, self.k, self.weighting)
+        reach = _quantile(self.scores, coverage) * (spreads + self.floor)
         return centres - reach, centres + reach
+
+
+class Calibration:
+    """Scores calibration rows a span at a time, and keeps none of their neighbours."""
+
+    def __init__(self, count: int, k: int, weighting: str) -> None:
+        self._k, self._weighting, self._strangeness = k, weighting, np.empty(count)
+        self._scores = self._spreads = np.empty(0)
+
+    def add_distances(self, span: slice, distances: Array) -> None:
+        self._strangeness[span] = _strangeness(distances)
+
+    def add_answers(self, span: slice, near: Neighborhoods, truth: Array) -> None:
+        if len(self._scores) == 0:
+            self._scores = np.empty((len(self._strangeness), *truth.shape[1:]))
+            self._spreads = self._spreads if near.classes else np.empty_like(self._scores)
+        if near.classes:
+            self._scores[span] = 1 - near.nearest(BREADTH).share_of(truth, "adaptive")
+        else:
+            centres, self._spreads[span] = _centre_and_spread(near, self._k, self._weighting)
+            self._scores[span] = np.abs(truth - centres)
+
+    def ranked(self) -> Conformal:
+        """Once every row has been added. It uses up this object's arrays."""
+        floor = np.zeros(())
+        if len(self._spreads):
+            floor = 0.02 * self._scores.mean(axis=0) + 1e-300
+            self._spreads += floor
+            self._scores /= self._spreads
+        self._scores.sort(axis=0)
+        self._strangeness.sort()
+        return Conformal(self._k, self._weighting, self._strangeness, self._scores, floor)

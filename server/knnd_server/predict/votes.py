@@ -86,21 +86,18 @@ class Neighborhoods:
 
     def spread(self, centres: Array, weighting: str) -> Array:
         """The root mean square distance of the targets from a centre for each query."""
-        weights = self._weights(weighting)
-        return np.asarray(
-            np.sqrt(
-                (weights * (self.answers - centres[:, None]) ** 2).sum(axis=1) / weights.sum(axis=1)
-            )
-        )
+        weights, squares = self._weights(weighting), self.answers - centres[:, None]
+        squares *= squares
+        squares *= weights
+        return np.asarray(np.sqrt(squares.sum(axis=1) / weights.sum(axis=1)))
 
-    def losses(self, truth: Array, weighting: str) -> tuple[float, float]:
-        """The error rate and the Brier score, or else the RMSE and the mean squared error.
-
-        The second of each pair is smooth, so it is the one to tune by. A class of -1 is unknown.
+    def loss_sums(self, truth: Array, weighting: str) -> tuple[float, float, float]:
+        """The errors and the Brier scores, or else the squared errors twice; and what to divide
+        those sums by. A class of -1 is unknown.
         """
         if not self.classes:
-            squared = float(((self.predict(weighting) - truth) ** 2).mean())
-            return squared**0.5, squared
+            squared = float(((self.predict(weighting) - truth) ** 2).sum())
+            return squared, squared, truth.size
         weights = self._weights(weighting)
         winners, squares = _tally(self.answers, weights, self.classes)
         totals = weights.sum(axis=1)
@@ -109,7 +106,7 @@ class Neighborhoods:
             - 2 * (weights * (self.answers == truth[:, None])).sum(axis=1) / totals
             + squares / totals**2
         )
-        counted = None if self.class_weights is None else np.append(self.class_weights, 1)[truth]
-        return float(np.average(winners != truth, weights=counted)), float(
-            np.average(brier, weights=counted)
-        )
+        counted = np.ones(len(truth))
+        if self.class_weights is not None:
+            counted[truth >= 0] = self.class_weights[truth[truth >= 0]]
+        return float((counted * (winners != truth)).sum()), (counted * brier).sum(), counted.sum()

@@ -5,6 +5,7 @@ The layers above import these names. Only `features` also makes points and metri
 
 from knnd_server.search.duplicates import copies_to_hide
 from knnd_server.search.engine import SearchResult, search
+from knnd_server.search.footprint import Footprint, index_footprint
 from knnd_server.search.indexes import check_index, choose_index, index_cache_key
 from knnd_server.search.indexes.base import ANY_DISTANCE, EVERY_ROW, IndexState
 from knnd_server.search.kernels.alignment import aligned_copy
@@ -19,6 +20,7 @@ __all__ = [
     "ANY_DISTANCE",
     "EVERY_ROW",
     "POOL",
+    "Footprint",
     "IndexState",
     "PointSet",
     "Points",
@@ -31,6 +33,7 @@ __all__ = [
     "copies_to_hide",
     "frozen",
     "index_cache_key",
+    "index_footprint",
     "kernel",
     "recalls",
     "search",

@@ -1,14 +1,17 @@
 """Duplicate points: hiding a query's own copies, and searching without the copies past k."""
 
+import contextlib
 import threading
 from dataclasses import dataclass
 
 import numpy as np
 
 from knnd.values import Array
-from knnd_server.search import indexes
+from knnd_server.cancellation import acquired
+from knnd_server.search import footprint, indexes
 from knnd_server.search.indexes.base import Index, IndexSpec
 from knnd_server.search.points import Points
+from knnd_server.workspace import NO_ROOM, Kept, scratch
 
 _SAMPLE = 2048
 _WORTHWHILE = 0.05  # the share of a sample that repeats within it
@@ -54,6 +57,7 @@ class Deduplicated:
     rows: Array
     points: Points
     index: Index[Points] | None
+    memory: Kept
 
 
 class Duplicates:
@@ -65,13 +69,23 @@ class Duplicates:
         self._lock = threading.Lock()
 
     def deduplicated(self, k: int) -> Deduplicated | None:
-        """The points with at least their first k copies. None where that leaves most of them."""
+        """The points with at least their first k copies. None where that leaves most of them, or
+        there is no room for them.
+        """
         copies = 1 << max(k - 1, 7).bit_length()
-        with self._lock:
-            if copies not in self._built:
-                rows, self._built[copies] = np.flatnonzero(self._ranks < copies), None
-                if len(rows) <= _FEW_ENOUGH * len(self._ranks):
-                    points = self._points[rows]
-                    index = indexes.build(self._spec, points.as_vectors())
-                    self._built[copies] = Deduplicated(rows, points, index)
-            return self._built[copies]
+        if copies not in self._built:
+            with acquired(self._lock), contextlib.suppress(*NO_ROOM):
+                if copies not in self._built:
+                    self._built[copies] = self._build(copies)
+        return self._built.get(copies)
+
+    def _build(self, copies: int) -> Deduplicated | None:
+        count = int(np.count_nonzero(self._ranks < copies))
+        if count > _FEW_ENOUGH * len(self._ranks):
+            return None
+        index = footprint.of_spec(self._spec, self._points, count)
+        size = self._points.nbytes * count // len(self._points)
+        memory = Kept(size + index.held + 8 * count)
+        with scratch(index.building):
+            points = self._points[rows := np.flatnonzero(self._ranks < copies)]
+            return Deduplicated(rows, points, indexes.build(self._spec, points.to_index()), memory)

@@ -14,6 +14,8 @@ from knnd_server.search.threads import POOL
 _WIDENING = 8
 _FEW_PASS = 64  # where under one row in this many is allowed, refining them all beats an index
 _FILTER_BELOW = 0.7  # the share of allowed rows under which an index of them alone may pay
+_BLOCK_VALUES = 1 << 23  # of the queries in a block, which indexes copy
+_REFINED_PER_SECOND = 3e7  # values, under the slowest metric
 _THREAD_WORK = 1 << 25  # stored values x queries; less than this is not worth waking a thread for
 
 
@@ -98,14 +100,25 @@ class _Search[P: PointSet]:
         if shape[0] == 1:
             self._fill(index, queries, widths, within, found)
             return found
-        POOL.map_blocks(
+        most = min(index.max_batch, index.max_candidates // width) if index else shape[0]
+        columns = self.points.metric.vector_width(self.points.scratch) or 1
+        POOL.run_paced(
             lambda part: self._fill(index, queries[part], widths, within[part], found[part]),
             len(queries),
-            most=max(min(index.max_batch, index.max_candidates // width), 1) if index else shape[0],
+            most=max(min(most, _BLOCK_VALUES // columns), 1),
+            row_seconds=self._worst_seconds(index, width),
             least=max(min(_THREAD_WORK // self.points.size, 128), 8 if approximate else 1),
             alone=index is not None and index.own_threads,
         )
         return found
+
+    def _worst_seconds(self, index: Index[P] | None, width: int) -> float:
+        """For one query, if nothing is pruned."""
+        refined = (width if index else self.passing) * self.points.size / len(self.points)
+        if index is None:
+            return refined / _REFINED_PER_SECOND
+        refined *= self.k / width if index.prunes else 1
+        return self.points.size / index.values_per_second + refined / Index.values_per_second
 
     def _fill(
         self,

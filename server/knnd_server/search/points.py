@@ -9,6 +9,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from knnd.values import Array, Sparse
+from knnd_server.cancellation import check_cancelled
 from knnd_server.search.kernels import distances, scaling
 from knnd_server.search.metrics import Metric
 
@@ -37,6 +38,7 @@ class PointSet(Protocol):
     def join(cls, parts: Sequence[Self]) -> Self: ...
     def as_queries(self) -> Self: ...
     def as_vectors(self) -> Self: ...
+    def to_index(self) -> Self: ...
     @property
     def values(self) -> Array | Sparse: ...
     @property
@@ -109,6 +111,10 @@ class Points:
         values, metric = self.metric.vectors(self.values)
         return Points(frozen(values), metric, self.lengths)
 
+    def to_index(self) -> "Points":
+        """As `as_vectors`, for a build that goes through them a chunk at a time."""
+        return _OneHot(self) if self.metric.category_weights else self.as_vectors()
+
     @property
     def chunk_rows(self) -> int:
         """Rows in one chunk of a pass."""
@@ -121,8 +127,9 @@ class Points:
         return Points(frozen(self.values.astype(np.float32)), self.metric, self.lengths)
 
     def chunks(self) -> Iterator["Points"]:
-        step = self.chunk_rows
-        return (self[first : first + step] for first in range(0, len(self), step))
+        for first in range(0, len(self), self.chunk_rows):
+            check_cancelled()
+            yield self[first : first + self.chunk_rows]
 
     def coordinates(self) -> Array:
         """float64 rows as indexes see them. Normalised, where the metric says so."""
@@ -136,11 +143,14 @@ class Points:
         count = min(_HELD_OUT, len(self) // 8)
         return np.random.default_rng(2).choice(len(self), count, replace=False)
 
-    def sample(self, count: int, seed: int = 0) -> "Points":
+    def sample(self, count: int) -> "Points":
+        return self[self.sampled_rows(count)]
+
+    def sampled_rows(self, count: int, seed: int = 0) -> Array:
         """At most this many rows to train on."""
         size = min(count + len(self.held_out), len(self))
         drawn = np.random.default_rng(seed).choice(len(self), size, replace=False)
-        return self[np.sort(drawn[~np.isin(drawn, self.held_out)][:count])]
+        return np.sort(drawn[~np.isin(drawn, self.held_out)][:count])
 
     @cached_property
     def scaler(self) -> "Scaler":
@@ -152,9 +162,32 @@ class Points:
         if len(self.lengths):
             extent = 2.0
         else:
-            low, high = self.values.min(axis=0), self.values.max(axis=0)
-            extent = float(max((high - centre).max(), (centre - low).max()))
+            ends = (end(part.values, axis=0) for part in self.chunks() for end in (np.min, np.max))
+            extent = max(float(np.abs(end - centre).max()) for end in ends)
         return Scaler(centre, 2.0 ** min(-math.frexp(extent)[1], 1000))
+
+
+class _OneHot(Points):
+    """Vectors that are made only when they are read. They can be 48 times as large as the rows."""
+
+    _rows: Points
+
+    def __init__(self, rows: Points) -> None:
+        vars(self).update(_rows=rows, metric=rows[:0].as_vectors().metric, lengths=rows.lengths)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, rows: slice | Array) -> Points:
+        return self._rows[rows].as_vectors()
+
+    @property
+    def dimensions(self) -> int:
+        return self._rows.metric.vector_width(self._rows.dimensions)
+
+    @property
+    def values(self) -> Array:
+        return self[:].values
 
 
 @dataclass(frozen=True)

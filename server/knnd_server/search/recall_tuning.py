@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from knnd.values import Array
+from knnd_server.cancellation import acquired
 from knnd_server.search.duplicates import copies_to_hide
 from knnd_server.search.engine import SearchResult, search
 from knnd_server.search.indexes.base import ApproximateIndex, Index, SearchParams
@@ -90,7 +91,7 @@ class RecallTuner:
             return None
         key = anchor, math.ceil(recall * 1000 - 1e-6) / 1000, must_gain
         if key not in self._choices:
-            with self._lock:
+            with acquired(self._lock):
                 self._choices[key] = self._cheapest(*key)
         return self._choices[key]
 

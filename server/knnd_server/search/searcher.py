@@ -10,10 +10,10 @@ from knnd_server.search import indexes
 from knnd_server.search.duplicates import Duplicates, copy_ranks
 from knnd_server.search.engine import SearchResult, search
 from knnd_server.search.indexes.base import ANY_DISTANCE, ApproximateIndex, Index, IndexState
+from knnd_server.search.indexes.sizes import LEAST_TUNED
 from knnd_server.search.points import Points, PointSet
 from knnd_server.search.recall_tuning import RecallTuner, hidden_from
 
-_LEAST_TUNED = 2048  # points; fewer cannot spare queries, and are quick to search exactly
 _LEAST_SHARE = 0.7  # recall is tuned with all rows allowed, and fails under heavy filters
 
 
@@ -27,11 +27,11 @@ class Searcher:
         self, points: PointSet, settings: Settings, saved: IndexState | None = None
     ) -> None:
         self._points, self._settings = points, settings
-        (spec, separate), vectors = indexes.index_specs(settings, points), points.as_vectors()
+        (spec, separate), vectors = indexes.index_specs(settings, points), points.to_index()
         self._exact: Index[Any] | None = indexes.build(spec, vectors, _part(saved, "exact."))
         self._approximate: ApproximateIndex | None = None
         self._duplicates: Duplicates | None = None
-        if len(points) < _LEAST_TUNED or not isinstance(points, Points):
+        if len(points) < LEAST_TUNED or not isinstance(points, Points):
             return
         assert isinstance(vectors, Points)
         if (ranks := copy_ranks(points)) is not None:

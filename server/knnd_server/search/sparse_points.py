@@ -72,3 +72,5 @@ class SparsePoints:
 
     def as_vectors(self) -> "SparsePoints":
         return self
+
+    to_index = as_vectors

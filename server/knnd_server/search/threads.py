@@ -1,12 +1,19 @@
 """The one thread pool on which kernels run."""
 
 import contextlib
+import contextvars
 import os
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+
+from knnd_server.cancellation import check_cancelled
+from knnd_server.cores import usable_cores
+
+_BLOCK_SECONDS = 0.5  # how long a cancelled call's work may carry on
 
 
 class _Role(threading.local):
@@ -35,17 +42,17 @@ def work_in_background() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def _usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 class Pool:
     """Runs blocks of rows side by side. The calling thread works too, so calls may nest."""
 
     def __init__(self, size: int) -> None:
+        self._openmp_lost = False
         self.resize(size)
+
+    def after_fork(self) -> None:
+        """A child has none of its parent's threads, and OpenMP would wait for them for good."""
+        self._openmp_lost = "faiss" in sys.modules or "torch" in sys.modules
+        self.resize(self.size)
 
     def resize(self, size: int) -> None:
         self.size = size
@@ -54,6 +61,10 @@ class Pool:
     def threads_here(self) -> int:
         """How many threads the calling thread's work may use."""
         return 1 if _this_thread.alone else self.size
+
+    def openmp_threads(self) -> int:
+        """How many it may have FAISS or torch use."""
+        return 1 if self._openmp_lost else self.threads_here()
 
     def map_blocks[Result](
         self,
@@ -66,7 +77,9 @@ class Pool:
         """Results for even blocks of at most `most` rows, in order.
 
         Unless `alone`, rows are shared among as many threads as can each have `least` of them.
+        No block starts once the call is cancelled.
         """
+        check_cancelled()
         sharers = 1 if alone else max(min(self.threads_here(), count // least), 1)
         parts = -(-count // (most * sharers)) * sharers
         if parts <= 1:
@@ -78,6 +91,7 @@ class Pool:
         def drain() -> None:
             try:
                 for part in waiting:
+                    check_cancelled()
                     results[part] = work(slice(count * part // parts, count * (part + 1) // parts))
             finally:
                 for _ in waiting:  # after a failure, leave the others nothing to start
@@ -85,7 +99,9 @@ class Pool:
 
         # A cancelled task stays queued until a helper is free, and must not keep the work's arrays.
         task = weakref.proxy(drain)
-        helping = [self._helpers.submit(task) for _ in range(sharers - 1)]
+        helping = [
+            self._helpers.submit(contextvars.copy_context().run, task) for _ in range(sharers - 1)
+        ]
         try:
             drain()
         finally:
@@ -94,7 +110,32 @@ class Pool:
             helper.result()
         return [results[part] for part in range(parts)]
 
+    def run_paced(
+        self,
+        work: Callable[[slice], object],
+        count: int,
+        most: int,
+        row_seconds: float,
+        least: int = 1,
+        alone: bool = False,
+    ) -> None:
+        """As `map_blocks`, with blocks that are bounded in time too.
 
-POOL = Pool(_usable_cores())
-if hasattr(os, "register_at_fork"):  # a forked child has the pool but none of its threads
-    os.register_at_fork(after_in_child=lambda: POOL.resize(POOL.size))
+        `row_seconds` is a pessimistic guess that sizes the first ones. Later ones go by the clock.
+        """
+        done, threads = 0, 1 if alone else self.threads_here()
+        while done < count:
+            size = max(min(int(_BLOCK_SECONDS / row_seconds), most), 1)
+            rows = count - done if size == most else min(size * threads, count - done)
+
+            def shifted(block: slice, first: int = done) -> None:
+                work(slice(first + block.start, first + block.stop))
+
+            start = time.perf_counter()
+            self.map_blocks(shifted, rows, size, min(least, size), alone)
+            done, row_seconds = done + rows, (time.perf_counter() - start + 1e-9) / size
+
+
+POOL = Pool(usable_cores())
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=POOL.after_fork)

@@ -8,19 +8,44 @@ from knnd.messages import Condensation
 from knnd.settings import INDEX_OPTIONS, Settings, checked
 from knnd.values import Rows
 from knnd_server.insight import editing, tuning
+from knnd_server.memory import Reservation
 from knnd_server.models.erasure import erased
+from knnd_server.models.footprint import MODEL_BYTES, checking_bytes, saving_bytes
 from knnd_server.models.schema import Schema
 from knnd_server.models.version import Version
 from knnd_server.models.writes import new_segment
-from knnd_server.search import check_index
+from knnd_server.search import Points, check_index, index_footprint
 from knnd_server.storage import Counters
+from knnd_server.workspace import beyond_a_piece, scratch
 
 
 def fitted(rows: Rows, options: dict[str, Any]) -> Version:
-    segment, schema, counters = new_segment(rows, Schema.fit(rows, options), Counters())
+    with scratch(checking_bytes(rows)):
+        segment, schema, counters = new_segment(rows, Schema.fit(rows, options), Counters())
     check_index(schema.settings, segment.points)
-    version = Version.of(schema, [segment], counters)
-    return tuning.tune(version, options) if options.get("tune") else version
+    return Version.of(schema, [segment], counters)
+
+
+def tuned(version: Version, options: dict[str, Any], room: Reservation) -> Version:
+    with scratch():
+        room.resize(version.parts[0].segment.size + version.schema.nbytes)
+        return tuning.tune(version, options)
+
+
+def make_room(version: Version, room: Reservation) -> None:
+    """Swaps the estimates that a new version was made under for what it takes to publish it."""
+    segment, schema = version.parts[0].segment, version.schema
+    # The manifest spells out every word and category.
+    saving = max(saving_bytes(segment.rows), schema.encoding.nbytes // 2)
+    building = segment.index_footprint(schema.settings).building
+    room.resize(version.size + MODEL_BYTES + beyond_a_piece(max(building, saving)))
+
+
+def added_bytes(version: Version, count: int) -> int:
+    """What the index of this many more dense rows will take. Sparse rows claim their own."""
+    points = version.parts[0].segment.points
+    dense = isinstance(points, Points)
+    return index_footprint(version.schema.settings, points, count).held if dense else 0
 
 
 def copy_options(given: dict[str, Any]) -> dict[str, Any]:
@@ -44,6 +69,5 @@ def copied(
     kept = {name: value for name, value in vars(old).items() if name not in dropped}
     settings = dataclasses.replace(Settings.of(kept | chosen | options), p=old.p)
     schema = dataclasses.replace(source.schema, settings=settings, tuning=None, sharded=False)
-    version = erased(source.subset(rows, schema))
-    check_index(settings, version.parts[0].segment.points)
-    return version, report
+    check_index(settings, source.parts[0].segment.points)
+    return erased(source.subset(rows, schema)), report

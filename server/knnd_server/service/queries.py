@@ -1,5 +1,6 @@
 """Schedules queries: small ones are merged into batches, and large ones take turns."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
@@ -9,13 +10,15 @@ from knnd._transport.batcher import Batcher
 from knnd.errors import InvalidInput
 from knnd.messages import QueryRequest, QueryResponse
 from knnd.values import count_rows
-from knnd_server.cancellation import check_cancelled, shielded
+from knnd_server.cancellation import acquired, shielded
 from knnd_server.insight.conformal_cache import ConformalCache
 from knnd_server.limits import MAX_REPLY_BYTES
 from knnd_server.memory import in_units
 from knnd_server.models.catalog import Catalog
 from knnd_server.search import POOL, working_alone
 from knnd_server.service.query_plan import QueryPlan
+from knnd_server.service.replies import COPIES, SMALL_REPLY, reserved_for_sending
+from knnd_server.workspace import NO_ROOM, PIECE_BYTES
 
 _LARGE_AT_ONCE = 2
 
@@ -24,38 +27,48 @@ class Queries:
     def __init__(self, catalog: Catalog) -> None:
         self.on_batch: Callable[[int], object] = lambda rows: None
         self._catalog, self._conformal = catalog, ConformalCache()
+        self._memory = catalog.memory
         # Half the cores search. Calls take the others, and batches grow while they wait.
         self._small = Batcher(self._answer_together, lanes=max(POOL.size // 2, 1))
         self._large = threading.Semaphore(_LARGE_AT_ONCE)
 
     def answer(self, request: QueryRequest) -> QueryResponse:
         if like := merging.likeness(request):  # these never queue behind large ones
+            # Ctrl-C can stop the main thread anywhere, and a batch that it led would never end.
+            if threading.get_ident() == threading.main_thread().ident:
+                return self._answer(request)
             return self._small.submit(like, request) or self._answer(request)
-        with self._large, self._catalog.using(request.model):
-            check_cancelled()
+        with acquired(self._large), self._catalog.using(request.model):
             return self._answer(request)
 
     def stream(
         self, first: QueryRequest, requests: Iterable[QueryRequest]
     ) -> Iterator[QueryResponse]:
         with self._catalog.using(first.model) as model:
-            plan = QueryPlan(model, first, self._conformal)
+            plan = QueryPlan(model, first, self._conformal, self._memory)
             for request in requests:
                 for piece in plan.pieces(request.points):
                     self.on_batch(count_rows(piece))
-                    with self._large:  # not held while the caller is sending or reading
-                        check_cancelled()
+                    with acquired(self._large):  # not held while the caller is sending or reading
                         answer = plan.answer(piece)
                     yield answer
 
     def _answer(self, request: QueryRequest) -> QueryResponse:
-        plan = QueryPlan(self._catalog.get(request.model), request, self._conformal)
-        size = 0 if request.points is None else plan.row_bytes * count_rows(request.points)
-        if size > MAX_REPLY_BYTES:
+        plan = QueryPlan(self._catalog.get(request.model), request, self._conformal, self._memory)
+        rows = 0 if request.points is None else count_rows(request.points)
+        if rows * (plan.working_bytes + plan.text_bytes) <= SMALL_REPLY:
+            return self._whole(plan, request)
+        if (size := rows * plan.reply_bytes) > MAX_REPLY_BYTES:
             raise InvalidInput(
                 f"the reply would take about {in_units(size)}, and one message is limited to "
                 f"{in_units(MAX_REPLY_BYTES)}; use StreamQuery, or fewer rows"
             )
+        piece = min(rows * plan.working_bytes, PIECE_BYTES)  # any number of these may run at once
+        with self._memory.reserve(max(COPIES * size, piece), essential=True):
+            reply = self._whole(plan, request)
+        return reserved_for_sending(reply, self._memory)
+
+    def _whole(self, plan: QueryPlan, request: QueryRequest) -> QueryResponse:
         answers = []
         for piece in plan.pieces(request.points):
             self.on_batch(count_rows(piece))
@@ -67,5 +80,6 @@ class Queries:
     ) -> list[QueryResponse | None]:
         if len(requests) == 1:
             return [self._answer(requests[0])]
-        with working_alone(), shielded():
+        with working_alone(), shielded(), contextlib.suppress(*NO_ROOM):
             return merging.together(requests, self._answer)
+        return [None] * len(requests)  # each may fit alone

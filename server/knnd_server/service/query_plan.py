@@ -9,15 +9,16 @@ from knnd.errors import EmptyModel, InvalidInput
 from knnd.messages import Neighbors, Output, QueryRequest, QueryResponse
 from knnd.settings import checked
 from knnd.values import Array, Features, count_rows, take
-from knnd_server.insight.conformal_cache import ConformalCache
+from knnd_server.insight.conformal_cache import ConformalCache, Purpose
 from knnd_server.insight.density import Density
+from knnd_server.memory import MemoryAccount
 from knnd_server.models.model import Model
 from knnd_server.models.tags import checked_predicates
 from knnd_server.models.tasks import CLASSIFICATION, Task
 from knnd_server.predict import conformal
 from knnd_server.search import PointSet, SearchResult
+from knnd_server.workspace import PIECE_BYTES, Workspace, claim
 
-_PIECE_BYTES = 32 << 20  # of working memory, whatever the size of the batch
 _PIECE_ROWS = 1 << 15
 # The outputs that rest on conformal calibration, and the neighbours that each needs besides k.
 _LEAST_NEIGHBORS: dict[int, int] = {
@@ -49,7 +50,14 @@ def _checked_outputs(request: QueryRequest, task: Task) -> set[int]:
 class QueryPlan:
     """A checked request, bound to one version for all of its rows."""
 
-    def __init__(self, model: Model, request: QueryRequest, calibrations: ConformalCache) -> None:
+    def __init__(
+        self,
+        model: Model,
+        request: QueryRequest,
+        calibrations: ConformalCache,
+        memory: MemoryAccount,
+    ) -> None:
+        self._workspace = Workspace(memory)
         version = self._version = model.version
         schema, self._request, self._monitor = version.schema, request, model.recall
         checked({"k": request.k, "weights": request.weights, "recall": request.recall})
@@ -61,18 +69,28 @@ class QueryPlan:
         outputs = self._outputs = _checked_outputs(request, schema.task)
         self._width = max(k, *[_LEAST_NEIGHBORS.get(output, 0) for output in outputs])
         if not outputs.isdisjoint(_LEAST_NEIGHBORS):
-            self._conformal = calibrations.get(
-                model, version, k, self._weighting, predicates, request.recall
-            )
+            answers = Output.SET in outputs or Output.INTERVAL in outputs
+            purpose = Purpose(k, self._weighting, predicates, request.recall, answers)
+            with self._workspace:
+                self._conformal = calibrations.get(model, version, purpose)
         if Output.DENSITY in outputs:
             self._density = Density(
                 version, predicates, request.method or "gaussian", request.bandwidth, k
             )
         self._classes_key, self._answered = request.classes_key, 0
-        per_neighbor = 24 + 8 * math.prod(schema.outputs)
+        width, answer = (
+            max(min(self._width, version.counters.count), 1),
+            8 * math.prod(schema.outputs),
+        )
         by_class = 8 * len(version.label_counts) if outputs & _BY_CLASS else 0
-        self.row_bytes = per_neighbor * max(min(self._width, version.counters.count), 1) + by_class
-        """Roughly what one row's answer takes, while it is worked out and in the reply."""
+        listing = Output.NEIGHBORS in outputs or Output.WITHIN in outputs
+        self.reply_bytes = (width if listing else 3) * (16 + answer) + by_class
+        """Roughly the most that one row takes in the reply, besides strings."""
+        self.text_bytes = 2 * (width if listing else 1) * version.longest_text
+        """The most characters of ids and labels in one row of the reply."""
+        neighbor = 2 * answer + (96 if Output.WITHIN in outputs else 32)
+        self.working_bytes = width * neighbor + 3 * by_class + self.reply_bytes
+        """Roughly what one row takes while it is answered."""
 
     def _find(self, queries: PointSet, k: int) -> SearchResult:
         version, predicates, recall = self._version, self._predicates, self._request.recall
@@ -86,13 +104,22 @@ class QueryPlan:
         if features is None:
             raise InvalidInput("a query needs points")
         count, scratch = count_rows(features), self._version.parts[0].segment.points.scratch
-        step = max(min(_PIECE_BYTES // (self.row_bytes + scratch), _PIECE_ROWS), 1)
+        # Any other form of points is first copied as floats.
+        ready = type(features) is np.ndarray and features.dtype.kind == "f"
+        row_bytes = self.working_bytes + (scratch if ready else 8 * scratch)
+        step = max(min(PIECE_BYTES // row_bytes, _PIECE_ROWS), 1)
         if count <= step:
             return [features]
         return [take(features, slice(first, first + step)) for first in range(0, count, step)]
 
     def answer(self, piece: Features) -> QueryResponse:
         """Pieces must come in order."""
+        with self._workspace:
+            if self.working_bytes > PIECE_BYTES:  # so the piece is one row
+                claim(self.working_bytes)
+            return self._answer(piece)
+
+    def _answer(self, piece: Features) -> QueryResponse:
         version, first, encoding = self._version, self._answered, self._version.schema.encoding
         queries = encoding.encode(encoding.select(piece, first), first).as_queries()
         self._answered += len(queries)

@@ -1,7 +1,6 @@
 """The service: one method for each call of the API. gRPC and embedded mode both come here."""
 
 import contextlib
-import dataclasses
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -11,24 +10,40 @@ import numpy as np
 from knnd import messages as m
 from knnd.errors import Error, InvalidInput, NotFound, ReadOnly, show_all
 from knnd.settings import checked
-from knnd.values import Rows, size_in_bytes
 from knnd_server.cancellation import check_cancelled
-from knnd_server.insight import editing, evaluation, validation
-from knnd_server.limits import MAX_HELD_OUT
+from knnd_server.insight import validation
 from knnd_server.models.cache import check_name
 from knnd_server.models.catalog import Catalog
+from knnd_server.models.footprint import saving_bytes
 from knnd_server.models.model import Model, Retired
 from knnd_server.models.tags import checked_predicates
-from knnd_server.models.version import Version
 from knnd_server.models.writes import Write
 from knnd_server.search import working_alone
 from knnd_server.service import fitting
 from knnd_server.service.backup import backup
+from knnd_server.service.insight import Insight
 from knnd_server.service.jobs import Jobs
 from knnd_server.service.queries import Queries
 from knnd_server.service.uploads import first_of, gathered_ids, gathered_rows, pieces_of
+from knnd_server.workspace import Workspace, beyond_a_piece
 
 _READ_BYTES = 2 << 20
+_SMALL_WRITE = 1 << 16  # bytes; its index is not worth estimating
+
+
+def _interruption(error: SystemError) -> BaseException:
+    """numba reports Ctrl-C, if it comes while a kernel runs, as the cause of a SystemError."""
+    cause: BaseException = error
+    while isinstance(cause, SystemError) and cause.__cause__:
+        cause = cause.__cause__
+    return cause
+
+
+def _interruptible(replies: Iterator[Any]) -> Iterator[Any]:
+    try:
+        yield from replies
+    except SystemError as error:
+        raise _interruption(error) from None
 
 
 class Service:
@@ -38,6 +53,9 @@ class Service:
         self.catalog, self.memory = catalog, catalog.memory
         self.queries, self._jobs = Queries(catalog), Jobs()
         self.query, self.stream_query = self.queries.answer, self.queries.stream
+        insight = Insight(catalog, self._jobs)
+        self.evaluate, self.calibrate = insight.evaluate, insight.calibrate
+        self.find_suspects = insight.find_suspects
         self._methods = {
             rpc.name: getattr(self, re.sub(r"(?<=.)([A-Z])", r"_\1", rpc.name).lower())
             for rpc in m.RPCS
@@ -53,8 +71,11 @@ class Service:
             )
         first, whole = first_of(requests)
         method = self._methods[rpc.name]
-        replies = method(first, whole) if rpc.upload else method(first)
-        return replies if isinstance(replies, Iterator) else iter([replies])
+        try:
+            replies = method(first, whole) if rpc.upload else method(first)
+        except SystemError as error:
+            raise _interruption(error) from None
+        return _interruptible(replies) if isinstance(replies, Iterator) else iter([replies])
 
     def close(self, tidy: bool = True) -> None:
         self.catalog.close(tidy)
@@ -67,7 +88,7 @@ class Service:
             check_cancelled()
             with contextlib.suppress(Error):  # its callers will hear of it
                 if model := self.catalog.preload(name):
-                    with model.in_use():
+                    with model.in_use(), Workspace(self.memory):
                         version = model.version
                         for part in version.parts:
                             part.segment.build_index(version.schema.settings)
@@ -84,15 +105,18 @@ class Service:
         if earlier := self.catalog.earlier_fit(name, first.request_id, first.replace):
             return m.ModelResponse(earlier.describe())
         with self.catalog.draft(name, first.request_id) as draft, contextlib.ExitStack() as stack:
+            room = stack.enter_context(self.memory.reserve(0))
             if "shards" in options and sharding and draft:
-                pieces = pieces_of(first, stream, stack.enter_context(self.memory.reserve(0)))
-                version = sharding.fit(draft.folder, pieces, options)
+                version = sharding.fit(draft.folder, pieces_of(first, stream, room), options)
             else:
-                rows = stack.enter_context(gathered_rows(first, stream, self.memory))
-                stack.enter_context(
-                    self._jobs.turn(size_in_bytes(rows), options.get("tune", False))
-                )
-                version = fitting.fitted(rows, options)
+                rows = gathered_rows(first, stream, room)
+                stack.enter_context(self._jobs.turn(room.size, options.get("tune", False)))
+                with Workspace(self.memory):
+                    version = fitting.fitted(rows, options)
+                    del rows
+                    if options.get("tune"):
+                        version = fitting.tuned(version, options, room)
+                fitting.make_room(version, room)
             model = self.catalog.publish(name, version, draft, first.replace)
         return m.ModelResponse(model.describe())
 
@@ -104,10 +128,12 @@ class Service:
                 return m.CopyModelResponse(earlier.describe())
             with (
                 self._jobs.turn(source.version.size, request.condense),
-                self.memory.reserve(source.version.size),
+                self.memory.reserve(0) as room,
                 self.catalog.draft(name, request.request_id) as draft,
             ):
-                version, report = fitting.copied(source.version, options, request.condense)
+                with Workspace(self.memory):
+                    version, report = fitting.copied(source.version, options, request.condense)
+                fitting.make_room(version, room)
                 model = self.catalog.publish(name, version, draft, request.replace)
         return m.CopyModelResponse(model.describe(), report)
 
@@ -128,50 +154,6 @@ class Service:
     def backup(self, request: m.Empty) -> Iterator[m.BackupResponse]:
         return backup(self.catalog)
 
-    # Insight
-
-    @contextlib.contextmanager
-    def _tested_rows(
-        self, version: Version, first: Any, stream: Iterable[Any]
-    ) -> Iterator[Rows | None]:
-        if first.rows is None:
-            yield None
-            return
-        with gathered_rows(first, stream, self.memory, version.size) as rows:
-            yield version.schema.check(dataclasses.replace(rows, ids=None, tags=None), stored=False)
-
-    def evaluate(self, first: m.EvaluateRequest, stream: Iterable[Any]) -> m.Evaluation:
-        with (
-            self.catalog.using(first.model) as model,
-            self._tested_rows(version := model.version, first, stream) as rows,
-            self._jobs.turn(),
-        ):
-            report = evaluation.evaluate(version, rows, first.max_k)
-            if not first.baselines:
-                return report
-            from knnd_server.insight import baselines
-
-            scores, note = baselines.compare(version, rows)
-            return dataclasses.replace(report, baselines=scores, notes=(*report.notes, note))
-
-    def calibrate(self, first: m.CalibrateRequest, stream: Iterable[Any]) -> m.Empty:
-        with (
-            self.catalog.using(first.model) as model,
-            self._tested_rows(model.version, first, stream) as rows,
-        ):
-            if rows is not None:
-                if not 1 <= len(rows) <= MAX_HELD_OUT:
-                    raise InvalidInput(
-                        f"calibration takes 1 to {MAX_HELD_OUT:,} rows, not {len(rows):,}"
-                    )
-                model.version.schema.encoding.encode(rows.points, 0)  # or it refuses them
-            model.hold_out(rows)
-        return m.Empty()
-
-    def find_suspects(self, request: m.FindSuspectsRequest) -> m.Suspects:
-        with self.catalog.using(request.model) as model, self._jobs.turn():
-            return editing.suspects(model.version, checked({"k": request.k}).get("k"))
-
     # Points
 
     def _changing[Result](self, name: str, change: Callable[[Model], Result]) -> Result:
@@ -186,12 +168,15 @@ class Service:
     def upsert_points(
         self, first: m.UpsertPointsRequest, stream: Iterable[Any]
     ) -> m.UpsertPointsResponse:
-        with (
-            self.catalog.using(first.model) as model,
-            gathered_rows(first, stream, self.memory, model.size) as rows,
-        ):
+        with self.catalog.using(first.model) as model, self.memory.reserve(0) as room:
+            rows = gathered_rows(first, stream, room, model.size)
+            if room.size > _SMALL_WRITE:
+                added = fitting.added_bytes(model.version, len(rows))
+                room.resize(room.size + added + beyond_a_piece(saving_bytes(rows)))
             write = Write(first.request_id, rows)
-            return m.UpsertPointsResponse(self._changing(first.model, lambda to: to.write(write)))
+            with Workspace(self.memory):
+                first_id = self._changing(first.model, lambda to: to.write(write))
+            return m.UpsertPointsResponse(first_id)
 
     def delete_points(
         self, first: m.DeletePointsRequest, stream: Iterable[Any]

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from knnd.errors import InvalidInput
-from knnd.values import Column, Rows, Sparse, join
+from knnd.values import Column, Rows, Sparse, join, size_in_bytes
 from knnd_server.cancellation import check_cancelled
 from knnd_server.features.arrays import kernel_type
 from knnd_server.limits import MAX_POINTS, MAX_REQUEST_ID
 from knnd_server.memory import MemoryAccount, Reservation
-from knnd_server.models.footprint import ROW_BYTES, held_bytes, segment_bytes
+from knnd_server.models.footprint import ROW_BYTES, array_bytes, held_bytes, segment_bytes
+from knnd_server.workspace import beyond_a_piece
 
 
 def first_of(requests: Iterable[Any]) -> tuple[Any, Iterator[Any]]:
@@ -79,34 +80,40 @@ def _checked_rows(first: Any, requests: Iterable[Any], total: int) -> Iterator[R
         yield part
 
 
-@contextlib.contextmanager
-def gathered_rows(
-    first: Any, requests: Iterable[Any], memory: MemoryAccount, beside: int = 0
-) -> Iterator[Rows]:
-    """All the rows of an upload. Memory is reserved as they arrive, and until the block ends.
+def gathered_rows(first: Any, requests: Iterable[Any], room: Reservation, beside: int = 0) -> Rows:
+    """All the rows of an upload. `room` grows as they arrive.
 
     An upload that could not fit `beside` its model is refused on its first message.
     """
     opening, total = first.rows, _total(first, first.rows)
     if opening is None or (total and not len(opening)):
         raise InvalidInput("the first message of an upload must hold rows")
-    memory.require(segment_bytes(opening) * total // max(len(opening), 1), beside)
-    points = opening.points
-    dense = isinstance(points, np.ndarray) and points.ndim == 2
-    with memory.reserve(0) as room:
-        # A matrix is filled in place, so that it is never held twice. Its pages cost nothing yet.
-        matrix = np.empty((total, points.shape[1]), kernel_type(points.dtype)) if dense else None
-        parts, filled = [], 0
-        for part in _checked_rows(first, requests, total):
-            room.resize(room.size + segment_bytes(part))
-            if matrix is not None:
-                matrix[filled : filled + len(part)] = part.points
-                filled += len(part)
-                part = dataclasses.replace(part, points=np.empty((len(part), 0)))
-            parts.append(part)
-        rows = _own(parts[0]) if len(parts) == 1 else Rows.join(parts)
-        del parts
-        yield rows if matrix is None else dataclasses.replace(rows, points=matrix)
+    # Shared strings and arrays' headers make a short message a poor guide to the rest.
+    least = size_in_bytes(opening) + ROW_BYTES * len(opening)
+    room.account.require(least * total // max(len(opening), 1), beside)
+    # Matrices are filled in place, so that they are never held twice. Their pages cost nothing yet.
+    matrices: dict[str, Any] = {}
+    if isinstance(points := opening.points, np.ndarray) and points.ndim == 2:
+        matrices["points"] = np.empty((total, points.shape[1]), kernel_type(points.dtype))
+    if (
+        (targets := opening.targets) is not None
+        and targets.ndim == 2
+        and targets.dtype.kind in "biuf"
+    ):
+        matrices["targets"] = np.empty((total, targets.shape[1]))
+    parts, filled, joined = [], 0, 0
+    for part in _checked_rows(first, requests, total):
+        rest = Rows(**vars(part) | dict.fromkeys(matrices, np.empty((len(part), 0))))
+        span, size = slice(filled, filled + len(part)), segment_bytes(rest)
+        room.resize(room.size + size + sum(matrix[span].nbytes for matrix in matrices.values()))
+        for field, matrix in matrices.items():
+            matrix[span] = getattr(part, field)
+        parts.append(rest)
+        filled, joined = span.stop, joined + array_bytes(rest)
+    with room.account.reserve(beyond_a_piece(joined)):
+        return dataclasses.replace(
+            _own(parts[0]) if len(parts) == 1 else Rows.join(parts), **matrices
+        )
 
 
 def pieces_of(first: Any, requests: Iterable[Any], room: Reservation) -> Iterator[Rows]:

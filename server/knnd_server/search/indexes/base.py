@@ -96,6 +96,8 @@ class Index[Queries: PointSet](ABC):
     """The most queries to pass in one call."""
     max_candidates = 1 << 21
     """The most candidates to ask for in one call, over all of its queries."""
+    values_per_second = 5e8
+    """How fast it goes through stored values for one query of a batch, at worst."""
     own_threads = False
     """Whether one call already keeps all cores, or a whole device, busy."""
     prunes = False

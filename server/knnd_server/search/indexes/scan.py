@@ -15,10 +15,9 @@ from knnd_server.search.indexes.box_tree.index import BoxTreeIndex
 from knnd_server.search.indexes.inverted.index import InvertedIndex
 from knnd_server.search.indexes.ivf.index import IvfScanIndex
 from knnd_server.search.indexes.l1_grid.index import L1GridIndex
+from knnd_server.search.indexes.sizes import ALWAYS_BOXES, EVER_BOXES, MAX_NORM_BOXES
 from knnd_server.search.points import Points
 from knnd_server.search.sparse_points import SparsePoints
-
-_ALWAYS_BOXES, _EVER_BOXES, _MAX_NORM_BOXES = 5, 20, 128  # dimensions
 
 
 def _boxes_win(boxes: BoxTreeIndex, points: Points) -> bool:
@@ -37,12 +36,13 @@ def build_scan(
     power = points.metric.power
     if isinstance(points, SparsePoints):
         return InvertedIndex(points, spec, saved) if power in (1, 2) else None
-    if power == math.inf and points.dimensions <= _MAX_NORM_BOXES:
+    if power == math.inf and points.dimensions <= MAX_NORM_BOXES:
         return BoxTreeIndex(points, spec, saved)
     if power not in (1, 2):
         return None
-    if points.dimensions <= _EVER_BOXES and saved is None:
+    if points.dimensions <= EVER_BOXES and saved is None:
         boxes = BoxTreeIndex(points, spec, saved)
-        if points.dimensions <= _ALWAYS_BOXES or _boxes_win(boxes, points):
+        if points.dimensions <= ALWAYS_BOXES or _boxes_win(boxes, points):
             return boxes
+        del boxes
     return (L1GridIndex if power == 1 else IvfScanIndex)(points, spec, saved)

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, cast
 
 import numba
-from numba.core import caching, runtime
 
+from knnd_server.search.kernels.cache import KernelCache
 from knnd_server.search.kernels.isa import ISA
 
 _PLACES = "kernels/*.py", "indexes/*/kernels.py", "indexes/*/kernels/*.py"
@@ -23,24 +23,13 @@ _INNER = _COMMON | {"_nrt": False, "no_cpython_wrapper": True}
 INLINED = _INNER | {"forceinline": True}
 
 
-class _Cache(caching.FunctionCache):  # type: ignore[misc]
-    """Loads a kernel without first setting up the compiler, which takes half a second."""
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        runtime.rtsys.initialize(context)
-        with contextlib.suppress(Exception):  # numba's own way reports anything that is amiss
-            if (compiled := self._load_overload(signature, context)) is not None:
-                return compiled
-        return super().load_overload(signature, context)
-
-
 def _compile[Function: Callable[..., Any]](function: Function, **options: Any) -> Function:
     # numba's cache notices edits to a kernel's own file only. It names its files after the
     # function, so with BUILD in the name an edit to any kernel or intrinsic is noticed.
     function.__qualname__ += f"_{BUILD}"
     compiled = numba.njit(**options)(function)
-    with contextlib.suppress(RuntimeError):  # nowhere to write: compile in each process
-        compiled._cache = _Cache(function)
+    with contextlib.suppress(RuntimeError, OSError):  # nowhere to write: compile in each process
+        compiled._cache = KernelCache(function)
     return cast(Function, compiled)
 
 

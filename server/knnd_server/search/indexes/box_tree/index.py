@@ -6,12 +6,14 @@ from typing import Self
 import numpy as np
 
 from knnd.values import Array
+from knnd_server.cancellation import check_cancelled
 from knnd_server.search.indexes import base
 from knnd_server.search.indexes.base import Candidates, IndexSpec, IndexState
 from knnd_server.search.indexes.box_tree.kernels import FAN, Tree, arrange, scan_boxes
 from knnd_server.search.kernels.alignment import aligned_copy
 from knnd_server.search.points import Points
 from knnd_server.search.threads import POOL
+from knnd_server.workspace import granted
 
 
 def _in_runs(rows: Array, filler: float) -> Array:
@@ -23,8 +25,12 @@ def _in_runs(rows: Array, filler: float) -> Array:
 def _tree_of(values: Array, rows: Array, power: float) -> Tree:
     """Reorders the scaled values, and their rows."""
     whole = 1 << (len(rows) - 1).bit_length()
-    part = max(whole >> (2 * POOL.size).bit_length(), 4096)  # parts are arranged side by side
-    arrange(values, rows, whole, part)
+    # Parts are arranged side by side.
+    part = min(max(whole >> (2 * POOL.size).bit_length(), 4096), 1 << 19)
+    while whole > part:
+        check_cancelled()
+        arrange(values, rows, whole, whole // 2)
+        whole //= 2
 
     def finish(parts: slice) -> None:
         span = slice(parts.start * part, parts.stop * part)
@@ -44,6 +50,7 @@ def _tree_of(values: Array, rows: Array, power: float) -> Tree:
 
 class BoxTreeIndex(base.PruningIndex):
     max_batch, max_candidates = 4096, 1 << 18
+    values_per_second = 2e9
 
     def __init__(self, points: Points, spec: IndexSpec, saved: IndexState | None) -> None:
         self._scaler = points.scaler
@@ -53,6 +60,8 @@ class BoxTreeIndex(base.PruningIndex):
     def filtered(self, allowed: Array, passing: int, queries: int) -> Self | None:
         points, *_, rows, power = self._tree
         if 4 * queries * len(allowed) < passing * (passing + len(allowed) // 16):
+            return None
+        if not granted(passing * (16 * points.shape[1] + 32)):
             return None
         runs, lanes = np.nonzero(allowed[rows] & (points[:, 0] < np.inf))
         few = copy.copy(self)

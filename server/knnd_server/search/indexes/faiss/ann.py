@@ -10,10 +10,12 @@ import numpy as np
 
 from knnd.settings import Settings
 from knnd.values import Array
-from knnd_server.search.indexes import base
+from knnd_server.search.indexes import base, sizes
 from knnd_server.search.indexes.base import Candidates, IndexSpec, IndexState, SearchParams
+from knnd_server.search.indexes.faiss import building
 from knnd_server.search.points import Points
-from knnd_server.search.threads import POOL
+
+_TABLE_BYTES = 32 << 20  # of FastScan's look-up tables, for all the queries of a call
 
 
 def _steps(low: float, high: float, ratio: float) -> list[int]:
@@ -27,7 +29,7 @@ class _FaissIndex(base.ApproximateIndex):
         self, points: Points, spec: IndexSpec, saved: IndexState | None, held_out: Array
     ) -> None:
         self._scaler, self._count, self._size = points.scaler, len(points), spec.size
-        faiss.omp_set_num_threads(POOL.threads_here())  # FAISS keeps a count for each thread
+        building.use_the_pools_threads()
         if saved:
             self._restore(saved)
         else:
@@ -41,14 +43,16 @@ class _FaissIndex(base.ApproximateIndex):
         """Rows, with -1 for none. Those that are not allowed are dropped later."""
 
     def _restore(self, saved: IndexState) -> None:
-        self._index: Any = faiss.deserialize_index(saved["faiss"])
+        self._index: Any = building.restored(saved["faiss"])
 
     def state(self) -> IndexState:
-        return {"faiss": faiss.serialize_index(self._index)}
+        return {"faiss": building.serialised(self._index)}
 
-    def _add(self, points: Points) -> None:
-        for part in points.chunks():
-            self._index.add(self._scaler.transform(part, width=self._index.d)[0])
+    def _add(self, points: Points, rows: Array) -> None:
+        building.add(self._index, points, self._scaler, rows, row_seconds=2e-6 * points.dimensions)
+
+    def _max_batch(self, params: SearchParams) -> int:
+        return base.Index.max_batch
 
     def at(self, params: SearchParams, k: int) -> base.Index[Points]:
         return _AtParams(self, params)
@@ -58,6 +62,9 @@ class _FaissIndex(base.ApproximateIndex):
 class _AtParams(base.Index[Points]):
     index: _FaissIndex
     params: SearchParams
+
+    def __post_init__(self) -> None:
+        self.max_batch = self.index._max_batch(self.params)
 
     def width(self, k: int, share: float) -> int:
         return max(int(self.params[0]), k)
@@ -73,10 +80,10 @@ class LshIndex(_FaissIndex):
     """Sign bits of random projections. Its parameters are (candidates,)."""
 
     def _build(self, points: Points, held_out: Array) -> None:
-        bits = self._size or min(max(2 * points.dimensions, 256), 1024)
-        self._index = faiss.IndexLSH(points.dimensions, -(-bits // 8) * 8, True, True)
-        self._index.train(self._scaler.transform(points.sample(4096))[0])
-        self._add(points)
+        bits = sizes.lsh_bits(points.dimensions, self._size)
+        self._index = faiss.IndexLSH(points.dimensions, bits, True, True)
+        self._index.train(self._scaler.transform(points.sample(sizes.FAISS_SAMPLE))[0])
+        self._add(points, np.arange(len(points)))
 
     def sweeps(self, k: int) -> list[list[SearchParams]]:
         return [[(width,) for width in _steps(k, self._count / 4, 1.2)]]
@@ -92,16 +99,21 @@ class IvfIndex(_FaissIndex):
     """IVF lists of 4-bit FastScan codes. Its parameters are (candidates, nprobe)."""
 
     def _build(self, points: Points, held_out: Array) -> None:
-        nlist = max(min(self._size or round(2 * math.sqrt(len(points))), len(points) // 40), 1)
+        nlist = sizes.faiss_lists(len(points), self._size)
         width = points.dimensions + points.dimensions % 2
         # Coding residuals costs a table for each probe. Few columns need it.
         codes = f"PQ{width}x4fsr" if width <= 64 else f"PQ{width // 2}x4fs"
         self._index = faiss.index_factory(width, f"IVF{nlist},{codes}")
         self._index.cp.min_points_per_centroid = 1  # or it prints a warning
         self._index.pq.cp.max_points_per_centroid = 256
-        sample = points.sample(max(64 * nlist, 4096))
-        self._index.train(self._scaler.transform(sample, width=width)[0])
-        self._add(points)
+        sample = points.sample(max(64 * nlist, sizes.FAISS_SAMPLE))
+        building.train_ivf(self._index, self._scaler.transform(sample, width=width)[0])
+        self._add(points, np.arange(len(points)))
+
+    def _max_batch(self, params: SearchParams) -> int:
+        tables = min(int(params[1]), self._index.nlist) if self._index.by_residual else 1
+        each = 80 * self._index.M * tables  # 16 floats and 16 bytes for each subquantiser
+        return int(min(max(_TABLE_BYTES // each, 1), base.Index.max_batch))
 
     def sweeps(self, k: int) -> list[list[SearchParams]]:
         probes = _steps(1, self._index.nlist, 1.15)
@@ -128,15 +140,16 @@ class HnswIndex(_FaissIndex):
 
     def _build(self, points: Points, held_out: Array) -> None:
         metric = faiss.METRIC_L1 if points.metric.power == 1 else faiss.METRIC_L2
-        self._index = faiss.IndexHNSWFlat(points.dimensions, max(self._size or 24, 2), metric)
+        self._index = faiss.IndexHNSWFlat(points.dimensions, sizes.hnsw_links(self._size), metric)
         self._index.hnsw.efConstruction = 100
-        self._late, early = held_out, np.setdiff1d(np.arange(len(points)), held_out)
+        self._late, early = held_out, np.delete(np.arange(len(points)), held_out)
         self._rows = np.concatenate([early, held_out, [-1]])  # of each node, and last of no node
-        self._index.add(self._scaler.transform(points[early])[0])
+        building.make_room(faiss.downcast_index(self._index.storage), len(points))
+        self._add(points, early)
 
     def add_held_out(self, points: Points) -> None:
-        faiss.omp_set_num_threads(POOL.threads_here())
-        self._add(points[self._late])
+        building.use_the_pools_threads()
+        self._add(points, self._late)
 
     def _restore(self, saved: IndexState) -> None:
         super()._restore(saved)

@@ -6,20 +6,22 @@ import numpy as np
 from knnd.values import Array
 from knnd_server.search.indexes import rounding
 from knnd_server.search.indexes.base import Candidates, Index, IndexSpec, IndexState
+from knnd_server.search.indexes.faiss import building
 from knnd_server.search.points import Points
 
 
 class FlatIndex(Index[Points]):
-    own_threads = True
+    own_threads, values_per_second = True, 2e9
 
     def __init__(self, points: Points, spec: IndexSpec, saved: IndexState | None) -> None:
         self._scaler = points.scaler
         metric = faiss.METRIC_L1 if points.metric.power == 1 else faiss.METRIC_L2
         self._index = faiss.IndexFlat(points.dimensions, metric)
-        for part in points.chunks():
-            self._index.add(self._scaler.transform(part)[0])
+        building.make_room(self._index, len(points))
+        building.add(self._index, points, self._scaler, np.arange(len(points)))
 
     def candidates(self, queries: Points, k: int, width: int, allowed: Array) -> Candidates:
+        building.use_the_pools_threads()
         scaled, squares = self._scaler.transform(queries)
         bits = np.packbits(allowed, bitorder="little")
         only = faiss.SearchParameters(sel=faiss.IDSelectorBitmap(bits)) if len(allowed) else None

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -55,6 +56,20 @@ def _chunk(points: Points, scaler: Scaler, rows: Array) -> Chunk:
     return Chunk(*map(torch.from_numpy, (padded, values, squares)))
 
 
+@contextlib.contextmanager
+def _on_the_pools_threads() -> Iterator[None]:
+    """A program that embeds knnd keeps its own setting for its own work."""
+    before, wanted = torch.get_num_threads(), POOL.openmp_threads()
+    if wanted == before:
+        yield
+        return
+    torch.set_num_threads(wanted)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 class _DevicePoints:
     """One device's points: as many as fit stay on it, and the rest stream through."""
 
@@ -64,7 +79,7 @@ class _DevicePoints:
         self._lock = threading.Lock()
         self._resident: list[Chunk] = []
         self._streamed: list[Chunk] = []
-        with self._selected():
+        with self._selected(), _on_the_pools_threads():
             wanted = device.fused and points.metric.power == 2
             self._fused = wanted and self_check.kernel_works(self._where, points.dimensions)
             room, step = device.resident_bytes, self._chunk_rows(device.work_bytes * 2)
@@ -150,7 +165,8 @@ class TorchIndex(PruningIndex):
         devices: list[Device] | None = None,
     ) -> None:
         devices = (devices or Device.named(spec.device))[: len(points)]
-        self.max_batch = 16384 if devices[0].where.type == "cuda" else 1024
+        on_gpu = devices[0].where.type == "cuda"
+        self.max_batch, self.values_per_second = (16384, 1e13) if on_gpu else (1024, 2e9)
         self._scaler = points.scaler
         # In random order, any run of rows is a fair sample, and neighbours spread over the lists.
         shuffled = np.array_split(np.random.default_rng(0).permutation(len(points)), len(devices))
@@ -161,7 +177,8 @@ class TorchIndex(PruningIndex):
         scaled, squares = self._scaler.transform(queries)
 
         def search(part: _DevicePoints) -> Candidates:
-            return part.search(scaled, squares, queries.metric.power, k, width, allowed)
+            with _on_the_pools_threads():
+                return part.search(scaled, squares, queries.metric.power, k, width, allowed)
 
         if len(self._devices) == 1:
             found = [search(self._devices[0])]

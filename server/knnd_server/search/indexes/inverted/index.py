@@ -3,6 +3,7 @@
 import numpy as np
 
 from knnd.values import Array
+from knnd_server.cancellation import check_cancelled
 from knnd_server.search.indexes.base import Candidates, Index, IndexSpec, IndexState
 from knnd_server.search.indexes.inverted.kernels import scan_postings
 from knnd_server.search.kernels.sparse import Csr
@@ -22,15 +23,17 @@ class InvertedIndex(Index[SparsePoints]):
     def __init__(self, points: SparsePoints, spec: IndexSpec, saved: IndexState | None) -> None:
         matrix = points.values
         order = np.argsort(matrix.columns, kind="stable")
-        self._columns, starts = np.unique(matrix.columns[order], return_index=True)
-        offsets = np.append(starts, len(order))
-        self._postings = Csr(offsets, owners(matrix)[order], matrix.values[order])
+        check_cancelled()
+        starts = np.flatnonzero(np.diff(matrix.columns[order], prepend=-1))
+        self._columns, offsets = matrix.columns[order[starts]], np.append(starts, len(order))
         self._sizes = _sizes(points)
+        check_cancelled()
+        self._postings = Csr(offsets, owners(matrix)[order], matrix.values[order])
 
     def candidates(self, queries: SparsePoints, k: int, width: int, allowed: Array) -> Candidates:
         matrix = queries.values
         places = self._columns.searchsorted(matrix.columns)
-        places[np.append(self._columns, -1)[places] != matrix.columns] = -1
+        places[places == self._columns.searchsorted(matrix.columns, side="right")] = -1
         batch, power = Csr(matrix.offsets, places, matrix.values), int(queries.metric.power)
         stored = self._postings, self._sizes
         rows, bounds = scan_postings(*stored, batch, _sizes(queries), power, width, allowed)

@@ -10,12 +10,12 @@ from knnd_server.search.indexes.ivf.kernels.queries import Matrices
 from knnd_server.search.indexes.ivf.kernels.tiles import TILE, Term, Tiles, copy_points, encode
 from knnd_server.search.indexes.ivf.kmeans import kmeans
 from knnd_server.search.indexes.ivf.pca import blocks_for, choose_basis, even_edges
+from knnd_server.search.indexes.sizes import PCA_SAMPLE, ivf_sample
 from knnd_server.search.kernels import matmul
 from knnd_server.search.kernels.alignment import aligned
 from knnd_server.search.points import Points
 from knnd_server.search.threads import POOL
 
-_SAMPLE_VALUES = 1 << 24
 _LOCATED = 0.8  # centroids have the leading blocks that hold this share of the variance
 _BAND = 1.25  # how much farther out a band may end than it begins
 
@@ -79,8 +79,8 @@ def _quantised(shared: dict[str, Any], vectors: Array, edges: Array) -> tuple[Ar
 def build_tiles(points: Points, nlist: int) -> tuple[Tiles, Matrices, Array]:
     """Also gives the share of the variance that lies before each edge of a block."""
     scaler, count = points.scaler, len(points)
-    most_sampled = max(_SAMPLE_VALUES // points.dimensions, 64)
-    chosen = choose_basis(scaler.transform(points.sample(min(16384, most_sampled)))[0], count)
+    most_sampled = ivf_sample(points.dimensions)
+    chosen = choose_basis(scaler.transform(points.sample(min(PCA_SAMPLE, most_sampled)))[0], count)
     basis, edges = matmul.panels(chosen.directions), chosen.edges
     kept, blocks = int(edges[-1]), len(edges) - 1
 
@@ -91,10 +91,14 @@ def build_tiles(points: Points, nlist: int) -> tuple[Tiles, Matrices, Array]:
     centroid_edges = edges[: blocks_for(chosen.shares, _LOCATED) + 1]
     located = int(centroid_edges[-1])
     nlist = max(min(nlist, most_sampled // 16), 1)
-    sample = points.sample(min(48 * nlist, most_sampled), seed=1)
-    step = points.chunk_rows
-    parts = POOL.map_blocks(lambda part: project(sample[part])[0][:, :located], len(sample), step)
-    centroids = kmeans(np.concatenate(parts), nlist)
+    step, rows = points.chunk_rows, points.sampled_rows(min(48 * nlist, most_sampled), seed=1)
+    sample = np.empty((len(rows), located), np.float32)
+
+    def draw(part: slice) -> None:
+        sample[part] = project(points[rows[part]])[0][:, :located]
+
+    POOL.map_blocks(draw, len(rows), step)
+    centroids = kmeans(sample, nlist)
 
     def locate(part: slice) -> tuple[Array, Array, Array]:
         projected, squares = project(points[part])

@@ -1,7 +1,6 @@
 """The IVF scan as an index: exact by default, and approximate at given search parameters."""
 
 import copy
-import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,11 +12,14 @@ from knnd_server.search.indexes.base import Candidates, IndexSpec, IndexState, S
 from knnd_server.search.indexes.ivf.build import build_tiles, filtered
 from knnd_server.search.indexes.ivf.kernels.queries import Matrices
 from knnd_server.search.indexes.ivf.kernels.scan import scan
-from knnd_server.search.indexes.ivf.kernels.tiles import TILE, Tiles
+from knnd_server.search.indexes.ivf.kernels.tiles import Tiles
 from knnd_server.search.indexes.ivf.pca import blocks_for
+from knnd_server.search.indexes.sizes import ivf_lists
 from knnd_server.search.points import Points, Scaler
+from knnd_server.workspace import granted
 
 _WORTH_FILTERING = 128  # queries
+_MOST_TO_CENTROIDS = 1 << 23  # distances, for all the queries of a call
 # Each sweep scales the tails and the quantisation errors by a fraction, and multiplies the blocks
 # that hold a share of the variance: at least the centroids' share. Its levels prune with a larger
 # and larger fraction of each list's radius, trading speed for recall.
@@ -34,14 +36,12 @@ _RADII = [step / 100 for step in (*range(-40, -20, 4), *range(-20, 20), *range(2
 class IvfScanIndex(base.PruningIndex, base.ApproximateIndex):
     """Approximate search is the same scan, with each term of its bound scaled down."""
 
-    max_batch = 8192
+    values_per_second = 3e10
 
     def __init__(self, points: Points, spec: IndexSpec, saved: IndexState | None) -> None:
         if saved is None:
             self._scaler = points.scaler
-            # Small lists waste slots, but let approximate search skip more.
-            factor, least = (1.7, 96) if spec.approximate else (0.9, 6 * TILE)
-            nlist = min(round(factor * math.sqrt(len(points))), len(points) // least)
+            nlist = ivf_lists(len(points), spec)
             self.tiles, self._matrices, self._basis_shares = build_tiles(points, nlist)
         else:
             self._scaler = Scaler(np.array(saved["centre"]), saved["scale"].item())
@@ -49,6 +49,7 @@ class IvfScanIndex(base.PruningIndex, base.ApproximateIndex):
             self.tiles = Tiles(*(a if a.ndim else a.item() for a in fields))  # type: ignore[arg-type]
             self._matrices = Matrices(*(saved[name] for name in Matrices._fields))
             self._basis_shares = saved["shares"]
+        self.max_batch = min(8192, _MOST_TO_CENTROIDS // len(self.tiles.radii))
         self._exact: SearchParams = 1.0, 1.0, 1.0, len(self.tiles.edges) - 1
 
     def candidates(
@@ -75,7 +76,8 @@ class IvfScanIndex(base.PruningIndex, base.ApproximateIndex):
             return self.candidates(queries, k, width, allowed, radii * self._scaler.scale)
 
     def filtered(self, allowed: Array, passing: int, queries: int) -> Self | None:
-        if queries < _WORTH_FILTERING:
+        row_bytes = self.tiles.codes.nbytes // self.tiles.rows.size + 96
+        if queries < _WORTH_FILTERING or not granted(passing * row_bytes):
             return None
         few = copy.copy(self)
         few.tiles = filtered(self.tiles, allowed)
@@ -98,7 +100,10 @@ class IvfScanIndex(base.PruningIndex, base.ApproximateIndex):
 class _AtParams(base.Index[Points]):
     index: IvfScanIndex
     params: SearchParams
-    max_batch = IvfScanIndex.max_batch
+    values_per_second = IvfScanIndex.values_per_second
+
+    def __post_init__(self) -> None:
+        self.max_batch = self.index.max_batch
 
     def width(self, k: int, share: float) -> int:
         return 6 * k + 100

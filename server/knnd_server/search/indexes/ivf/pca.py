@@ -9,12 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from knnd.values import Array
+from knnd_server.cancellation import check_cancelled
 from knnd_server.search.indexes.ivf.kernels.sq8 import STEP
+from knnd_server.search.indexes.sizes import worth_pca
 
 # 16-bit sums force coarser codes on wider blocks. That costs most where no block can be skipped.
 _BLOCK, _EVEN_BLOCK = 160, 96
 _GRAIN = 16  # blocks are multiples of this
-_MOST_DIMENSIONS = 2048  # past this, finding principal directions takes too long
 _KEPT = 0.993  # of the variance
 _BLOCK_COST = 64  # besides its products, in columns
 _QUERIES, _TRIED = 48, 1024
@@ -82,13 +83,16 @@ def choose_basis(sample: Array, count: int) -> Basis:
     dimensions = sample.shape[1]
     even = even_edges(dimensions, _EVEN_BLOCK)
     identity = Basis(np.empty((0, dimensions)), even, np.where(even == even[-1], 1.0, 0.0))
-    # Rotating a query costs about as much as scanning 4 x dimensions points.
-    if not 32 < dimensions <= min(_MOST_DIMENSIONS, count / 16):
+    if not worth_pca(count, dimensions):
         return identity
     # Outliers are clipped, or the directions would describe them alone.
     lengths = np.linalg.norm(sample, axis=1, keepdims=True) + 1e-30
     clipped = sample / np.maximum(lengths, 2 * np.median(lengths))
-    variances, vectors = np.linalg.eigh((clipped.T @ clipped).astype(np.float64))
+    covariance = (clipped.T @ clipped).astype(np.float64)
+    del clipped
+    check_cancelled()
+    variances, vectors = np.linalg.eigh(covariance)
+    check_cancelled()
     shares = np.cumsum(variances[::-1]) / max(variances.sum(), 1e-300)
     if shares[dimensions // 2] < 0.65:  # a flat spectrum
         return identity

@@ -13,7 +13,7 @@ from knnd_server.search.threads import POOL
 
 
 class L1GridIndex(PruningIndex):
-    max_batch = 256
+    max_batch, values_per_second = 256, 1e10
 
     def __init__(self, points: Points, spec: IndexSpec, saved: IndexState | None) -> None:
         sample = points.sample(2 * points.chunk_rows).coordinates()
