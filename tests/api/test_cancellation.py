@@ -126,6 +126,13 @@ def test_blocks_are_as_large_as_the_clock_allows(monkeypatch, row_seconds):
     assert 0.6 <= largest / min(0.5 / row_seconds, 4000) <= 1
 
 
+def test_blocks_grow_where_even_the_smallest_is_slow(monkeypatch):
+    blocks = []
+    monkeypatch.setattr(threads.time, "perf_counter", lambda: 3.0 * len(blocks))
+    Pool(1).run_paced(blocks.append, 5000, most=4000, row_seconds=1.0)
+    assert blocks[-1].stop == 5000 and len(blocks) < 15
+
+
 @pytest.mark.parametrize("rows", [1, 300_000])
 def test_ctrl_c_in_an_embedded_call_is_a_keyboard_interrupt(client, rows):
     model, queries = client.fit("m", X), np.resize(X, (rows, 24))

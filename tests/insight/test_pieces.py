@@ -143,6 +143,26 @@ def test_a_full_server_answers_ordinary_calls_and_refuses_a_huge_row(limited):
     assert memory.reserved == 0
 
 
+def test_a_refusal_that_is_kept_holds_none_of_the_calls_memory(limited):
+    client, _ = limited(30)
+    points = np.zeros((9000, 1000), np.uint8)
+    tracemalloc.start()
+    with pytest.raises(knnd.Error, match="--max-memory") as kept:
+        client.fit("m", points, index="kdtree")
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert kept.value and held < points.nbytes / 2
+
+
+def test_a_model_is_not_unloaded_to_make_room_for_its_own_query(serve):
+    server = serve()
+    with knnd.connect(server.address) as client:
+        model = client.fit("m", np.tile(X[:500], (40, 1)))
+        server.service.memory.limit = server.service.memory.used
+        assert model.neighbors(X[:1], k=2).ids.tolist() == [[0, 500]]
+        assert server.service.catalog.peek("m")
+
+
 def test_an_index_without_duplicates_is_counted(limited):
     client, memory = limited(100)
     model = client.fit("m", np.tile(X[:500], (40, 1)))

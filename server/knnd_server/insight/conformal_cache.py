@@ -61,7 +61,7 @@ class ConformalCache:
             purpose = purpose._replace(answers=True)
         if (conformal := _current(entries.get(purpose), version)) is not None:
             return conformal
-        with model.in_use(), acquired(lock):
+        with acquired(lock):
             if (conformal := _current(entries.get(purpose), version)) is not None:
                 return conformal
             entries.pop(purpose, None)

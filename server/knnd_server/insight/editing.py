@@ -18,10 +18,13 @@ _ROW_BYTES = 80  # of the lists of rows, votes and distances that these passes k
 _HELD_OUT = 2000
 
 
-def _outvoted(version: Version, k: int) -> tuple[Array, Array, Array]:
-    """The rows whose neighbours vote for another class, that class, and their own class's share."""
+def _check_labelled(version: Version) -> None:
     if version.schema.task is not CLASSIFICATION:
         raise InvalidInput(f"this needs labels, and a {version.schema.task.name} model has none")
+
+
+def _outvoted(version: Version, k: int) -> tuple[Array, Array, Array]:
+    """The rows whose neighbours vote for another class, that class, and their own class's share."""
     live = version.live_rows()
 
     def judge(piece: validation.Piece) -> list[Array]:
@@ -35,6 +38,7 @@ def _outvoted(version: Version, k: int) -> tuple[Array, Array, Array]:
 
 
 def suspects(version: Version, k: int | None) -> Suspects:
+    _check_labelled(version)
     claim(_ROW_BYTES * version.counters.count)
     rows, voted, shares = _outvoted(version, k or _JUDGES)
     order = shares.argsort(kind="stable")
@@ -109,6 +113,7 @@ def condense(version: Version) -> tuple[Array, dict[str, object], Condensation]:
     live = version.live_rows()
     if len(live) < 10:
         raise InvalidInput("condensing needs at least 10 rows")
+    _check_labelled(version)
     claim(_ROW_BYTES * len(live))
     unseen = validation.sample_of(live, min(len(live) // 5, _HELD_OUT))
     kept, k, weighting, before, after = _trial(version, unseen)

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import math
 import os
 import sys
 import threading
@@ -14,6 +15,7 @@ from knnd_server.cancellation import check_cancelled
 from knnd_server.cores import usable_cores
 
 _BLOCK_SECONDS = 0.5  # how long a cancelled call's work may carry on
+_GROWTH = 2.5
 
 
 class _Role(threading.local):
@@ -123,9 +125,10 @@ class Pool:
 
         `row_seconds` is a pessimistic guess that sizes the first ones. Later ones go by the clock.
         """
-        done, threads = 0, 1 if alone else self.threads_here()
+        done, threads, quickest = 0, 1 if alone else self.threads_here(), math.inf
+        brief = min(most, count / threads) * row_seconds <= _BLOCK_SECONDS
+        size = most if brief else max(int(_BLOCK_SECONDS / _GROWTH**2 / row_seconds), 1)
         while done < count:
-            size = max(min(int(_BLOCK_SECONDS / row_seconds), most), 1)
             rows = count - done if size == most else min(size * threads, count - done)
 
             def shifted(block: slice, first: int = done) -> None:
@@ -133,7 +136,11 @@ class Pool:
 
             start = time.perf_counter()
             self.map_blocks(shifted, rows, size, min(least, size), alone)
-            done, row_seconds = done + rows, (time.perf_counter() - start + 1e-9) / size
+            seconds = time.perf_counter() - start + 1e-9
+            # A block of any size may need a whole pass over the points, which must not dominate.
+            quickest = min(quickest, seconds)
+            wanted = max(_BLOCK_SECONDS, _GROWTH * quickest)
+            done, size = done + rows, max(min(int(size * wanted / seconds), most), 1)
 
 
 POOL = Pool(usable_cores())

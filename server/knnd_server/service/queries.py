@@ -38,7 +38,7 @@ class Queries:
             if threading.get_ident() == threading.main_thread().ident:
                 return self._answer(request)
             return self._small.submit(like, request) or self._answer(request)
-        with acquired(self._large), self._catalog.using(request.model):
+        with acquired(self._large):
             return self._answer(request)
 
     def stream(
@@ -54,7 +54,11 @@ class Queries:
                     yield answer
 
     def _answer(self, request: QueryRequest) -> QueryResponse:
-        plan = QueryPlan(self._catalog.get(request.model), request, self._conformal, self._memory)
+        model = self._catalog.get(request.model)
+        with model.in_use():  # or it might be unloaded to make room for its own query
+            return self._reply(QueryPlan(model, request, self._conformal, self._memory), request)
+
+    def _reply(self, plan: QueryPlan, request: QueryRequest) -> QueryResponse:
         rows = 0 if request.points is None else count_rows(request.points)
         if rows * (plan.working_bytes + plan.text_bytes) <= SMALL_REPLY:
             return self._whole(plan, request)

@@ -21,6 +21,7 @@ from knnd_server.models.writes import Write
 from knnd_server.search import working_alone
 from knnd_server.service import fitting
 from knnd_server.service.backup import backup
+from knnd_server.service.failures import raise_plainly, raising_plainly
 from knnd_server.service.insight import Insight
 from knnd_server.service.jobs import Jobs
 from knnd_server.service.queries import Queries
@@ -29,21 +30,6 @@ from knnd_server.workspace import Workspace, beyond_a_piece
 
 _READ_BYTES = 2 << 20
 _SMALL_WRITE = 1 << 16  # bytes; its index is not worth estimating
-
-
-def _interruption(error: SystemError) -> BaseException:
-    """numba reports Ctrl-C, if it comes while a kernel runs, as the cause of a SystemError."""
-    cause: BaseException = error
-    while isinstance(cause, SystemError) and cause.__cause__:
-        cause = cause.__cause__
-    return cause
-
-
-def _interruptible(replies: Iterator[Any]) -> Iterator[Any]:
-    try:
-        yield from replies
-    except SystemError as error:
-        raise _interruption(error) from None
 
 
 class Service:
@@ -73,9 +59,9 @@ class Service:
         method = self._methods[rpc.name]
         try:
             replies = method(first, whole) if rpc.upload else method(first)
-        except SystemError as error:
-            raise _interruption(error) from None
-        return _interruptible(replies) if isinstance(replies, Iterator) else iter([replies])
+        except (Error, SystemError) as error:
+            raise_plainly(error)
+        return raising_plainly(replies) if isinstance(replies, Iterator) else iter([replies])
 
     def close(self, tidy: bool = True) -> None:
         self.catalog.close(tidy)

@@ -166,7 +166,7 @@ class TorchIndex(PruningIndex):
     ) -> None:
         devices = (devices or Device.named(spec.device))[: len(points)]
         on_gpu = devices[0].where.type == "cuda"
-        self.max_batch, self.values_per_second = (16384, 1e13) if on_gpu else (1024, 2e9)
+        self.max_batch, self.values_per_second = (16384, np.inf) if on_gpu else (1024, 2e9)
         self._scaler = points.scaler
         # In random order, any run of rows is a fair sample, and neighbours spread over the lists.
         shuffled = np.array_split(np.random.default_rng(0).permutation(len(points)), len(devices))
