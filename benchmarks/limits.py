@@ -56,7 +56,8 @@ def table(count, columns, categories):
 
 
 def sparse(count, entries):
-    return labelled(scipy.sparse.random_array((count, 10**6), density=entries / 1e6).tocsr(), count)
+    matrix = scipy.sparse.random_array((count, 10**6), density=entries / 1e6, rng=RANDOM)
+    return labelled(matrix.tocsr(), count)
 
 
 def strings(count):
@@ -131,7 +132,7 @@ def calls(client, given, backups):
     classifying, listed = field == "labels", 100_000 if field == "labels" else 200
     return {
         "fit": lambda: client.fit("m", **given),
-        "predict": stream("predict", 3000),
+        "predict": stream("predict", 1000),
         "predict, k=100,000": stream("predict", 4, k=100_000),
         "neighbors, unary": stream("neighbors", 256 if classifying else 8, k=256),
         "neighbors, large k": stream("neighbors", 4 if classifying else 2, k=listed),
