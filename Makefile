@@ -53,4 +53,8 @@ protos: .venv/.dev
 		micromamba create --yes --quiet --prefix $(CURDIR)/.venv/tools --channel conda-forge \
 			buf grpcurl kubernetes-helm docker-compose; \
 	fi
+	if command -v npm > /dev/null; then \
+		npm install --silent --no-audit --no-fund --ignore-scripts --prefix .venv/node \
+			@grpc/grpc-js@1.14.7 @grpc/proto-loader@0.8.1; \
+	fi
 	touch $@

@@ -7,8 +7,8 @@ RUN pip install --no-cache-dir --only-binary :all: --constraint /src/constraints
 RUN rm -r /src && useradd --uid 10001 --create-home knnd && install -d -o knnd -m 700 /data /cache
 USER 10001
 # Kernels are compiled for the CPU that they run on, at first use, and kept under /cache.
-ENV KNND_DATA_DIR=/data KNND_HOST=0.0.0.0 KNND_HEALTH_PORT=50052 NUMBA_CACHE_DIR=/cache/numba MPLCONFIGDIR=/cache/matplotlib
+ENV KNND_DATA_DIR=/data KNND_HOST=0.0.0.0 KNND_HTTP_PORT=8080 KNND_HEALTH_PORT=50052 NUMBA_CACHE_DIR=/cache/numba MPLCONFIGDIR=/cache/matplotlib
 VOLUME ["/data", "/cache"]
-EXPOSE 50051 50052
+EXPOSE 50051 50052 8080
 HEALTHCHECK --interval=15s --timeout=10s --start-period=30s CMD ["knnd", "health", "127.0.0.1:50052"]
 CMD ["knnd", "serve"]

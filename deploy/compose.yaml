@@ -17,11 +17,11 @@ services:
       dockerfile: deploy/Dockerfile
     environment:
       KNND_TOKEN: ${KNND_TOKEN:?set KNND_TOKEN to 16 or more random characters}
-      # No TLS, because the port is published on this machine's loopback only.
+      # No TLS, because the ports are published on this machine's loopback only.
       KNND_INSECURE: "1"
       KNND_DASK: tcp://scheduler:8786
       KNND_METRICS_PORT: "9464"
-    ports: ["127.0.0.1:50051:50051"]
+    ports: ["127.0.0.1:50051:50051", "127.0.0.1:8080:8080"]
     networks: [default, cluster]
     stop_grace_period: 40s
     depends_on: [scheduler]

@@ -23,8 +23,10 @@ def client():
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    """A real gRPC server, shared by the tests that need nothing special of it."""
-    running = runtime().start_server(ServerOptions(tmp_path_factory.mktemp("served"), port=0))
+    """A real server, shared by the tests that need nothing special of it."""
+    running = runtime().start_server(
+        ServerOptions(tmp_path_factory.mktemp("served"), port=0, http_port=0)
+    )
     yield running
     running.stop()
 

@@ -1,6 +1,9 @@
 """knnd in other processes, on loopback."""
 
 import contextlib
+import functools
+import http.client
+import json
 import socket
 import subprocess
 import sys
@@ -42,3 +45,35 @@ def holding(directory, secret):
     while True:
         with contextlib.suppress(FileNotFoundError):  # a compaction removed one meanwhile
             return [p for p in directory.rglob("*") if p.is_file() and secret in p.read_bytes()]
+
+
+class Http:
+    """A kept-alive connection to a server's HTTP port."""
+
+    def __init__(self, address, token=None, tls=None):
+        kind = (
+            functools.partial(http.client.HTTPSConnection, context=tls)
+            if tls
+            else http.client.HTTPConnection
+        )
+        self.connection = kind(address, timeout=60)
+        self._headers = {"Content-Type": "application/json"}
+        if token:
+            self._headers["Authorization"] = f"Bearer {token}"
+
+    def send(self, method, path, body=None, **headers):
+        """The status and the decoded body. `reply` then has the headers."""
+        named = {name.replace("_", "-"): value for name, value in headers.items()}
+        self.connection.request(method, path, body, self._headers | named)
+        self.reply = self.connection.getresponse()
+        return self.reply.status, json.loads(self.reply.read() or "null")
+
+    def post(self, path, body, **headers):
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
+        return self.send("POST", f"/v1/models/{path}", data, **headers)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.connection.close()

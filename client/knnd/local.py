@@ -46,10 +46,14 @@ class ServerOptions:
     read_only: bool = False
     threads: int | None = None
     idle_timeout: float = 30.0
+    http_port: int | None = None
+    allow_hosts: tuple[str, ...] = ()
+    allow_origins: tuple[str, ...] = ()
 
 
 class RunningServer(Protocol):
     address: str
+    http_address: str | None
 
     def stop(self) -> None:
         """Refuses new calls, lets the running ones finish, and releases the directory."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 
 from knnd.errors import DeadlineExceeded
+from knnd_server.nonblocking import may_block
 
 _current: ContextVar["Cancellation | None"] = ContextVar("cancellation", default=None)
 
@@ -46,6 +47,7 @@ def check_cancelled() -> None:
 @contextlib.contextmanager
 def acquired(lock: "threading.Lock | threading.Semaphore") -> Iterator[None]:
     """As `with lock`, but it waits only as long as its caller does."""
+    may_block()
     while not lock.acquire(timeout=0.1):
         check_cancelled()
     try:

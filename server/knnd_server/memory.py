@@ -15,6 +15,7 @@ from typing import Self
 
 from knnd.errors import Full, InvalidInput, Overloaded
 from knnd_server.cancellation import check_cancelled
+from knnd_server.nonblocking import may_block
 
 _OVERDRAFT = 128 << 20  # for the calls by which users read a full server, and make room in it
 _WORTH_TRIMMING = 16 << 20
@@ -109,6 +110,7 @@ class Reservation:
     def _grow_to(self, size: int) -> bool:
         account, change = self.account, size - self.size
         while not account._take(change, force=False):
+            may_block()
             if not account.evict():
                 overdraft = self._essential and account.reserved + change <= _OVERDRAFT
                 if not account._take(change, force=overdraft):

@@ -16,13 +16,16 @@ TOKEN = "writer-0123456789"
 STRANGER = 54321
 # The call is made once as root, since the other user may be unable to read the modules it loads.
 AS_ANOTHER_USER = f"""
-import os, sys, knnd
+import http.client, os, sys, knnd
 def attempt():
+    connection = http.client.HTTPConnection(sys.argv[3])
+    connection.request("GET", "/v1/models", headers={{"Authorization": "Bearer " + sys.argv[2]}})
+    status = connection.getresponse().status
     with knnd.connect(sys.argv[1], token=sys.argv[2] or None) as client:
         try:
-            return client.models()
+            return f"{{status}},{{client.models()}}"
         except knnd.Error as error:
-            return type(error).__name__
+            return f"{{status}},{{type(error).__name__}}"
 owner = attempt()
 os.setuid({STRANGER})
 print(owner, attempt())
@@ -42,20 +45,20 @@ IPV6 = pytest.param("::1", marks=pytest.mark.skipif(not has_ipv6(), reason="need
 
 
 def outcomes(server, token=""):
-    command = [sys.executable, "-c", AS_ANOTHER_USER, server.address, token]
+    command = [sys.executable, "-c", AS_ANOTHER_USER, server.address, token, server.http_address]
     return subprocess.check_output(command, text=True, timeout=60).split()
 
 
 @needs_root
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost", IPV6])
 def test_another_user_is_refused(serve, host):
-    assert outcomes(serve(host=host)) == ["[]", "Unauthenticated"]
+    assert outcomes(serve(http_port=0, host=host)) == ["200,[]", "401,Unauthenticated"]
 
 
 @needs_root
 def test_a_token_or_insecure_lets_another_user_in(serve):
-    assert outcomes(serve(tokens=(TOKEN,)), TOKEN) == ["[]", "[]"]
-    assert outcomes(serve(insecure=True)) == ["[]", "[]"]
+    assert outcomes(serve(http_port=0, tokens=(TOKEN,)), TOKEN) == ["200,[]", "200,[]"]
+    assert outcomes(serve(http_port=0, insecure=True)) == ["200,[]", "200,[]"]
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", IPV6])

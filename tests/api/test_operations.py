@@ -1,6 +1,5 @@
 """Security, limits, metrics and draining."""
 
-import datetime
 import functools
 import json
 import signal
@@ -12,12 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import numpy as np
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import knnd
+from certificates import certificate
 from knnd import messages
 from knnd._transport import wire
 from knnd.local import ServerOptions
@@ -79,22 +76,6 @@ def test_every_call_needs_a_token_and_every_write_a_writing_one(serve, caplog):
     with knnd.connect(address) as client, pytest.raises(knnd.Denied):
         client.models()
     assert "0123456789" not in caplog.text + repr(ServerOptions(None, tokens=(WRITER,)))
-
-
-def certificate(folder, name):
-    key = ec.generate_private_key(ec.SECP256R1())
-    subject = x509.Name.from_rfc4514_string(f"CN={name}")
-    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(1)
-    builder = x509.CertificateBuilder(
-        subject, subject, key.public_key(), x509.random_serial_number(), now - day, now + day
-    )
-    builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName("localhost")]), False)
-    pem, paths = serialization.Encoding.PEM, (folder / f"{name}.crt", folder / f"{name}.key")
-    paths[0].write_bytes(builder.sign(key, hashes.SHA256()).public_bytes(pem))
-    paths[1].write_bytes(
-        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
-    return paths
 
 
 def test_tls_and_mutual_tls(serve, tmp_path):

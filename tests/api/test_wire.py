@@ -234,7 +234,9 @@ def test_health(call):
 
 
 def test_every_call_of_the_api_is_served():
-    assert {rpc.name for rpc in messages.RPCS} == set(wire.SERVICE.methods_by_name)
+    assert {rpc.name for rpc in messages.RPCS} | {*wire.UNARY_FORMS, "QuerySession"} == set(
+        wire.SERVICE.methods_by_name
+    )
 
 
 @pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl")

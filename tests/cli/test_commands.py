@@ -9,6 +9,7 @@ import pytest
 from sklearn.datasets import load_iris
 
 import knnd
+from knnd_cli.load.results import Result, choose
 from processes import command, serving
 
 HOSTILE = "<script>alert(1)</script> $\\bad{$"
@@ -123,10 +124,24 @@ def test_loadtest(run):
         r["errors"] == 0 < r["p50_ms"] <= r["p95_ms"] <= r["p99_ms"] and r["rows_per_second"]
         for r in closed
     )
-    assert Page("out.html").sources == ["data:"] * 2
+    assert Page("out.html").sources == ["data:"] * 3
     assert [model["name"] for model in json.loads(run("models", "--json").out)] == ["m"]
     (flooded,) = json.loads(run(*flags, "--recall", 1, "--rate", 100_000).out)["results"]
     assert flooded["generator_bound"] and flooded["errors"] > 0
+    said = json.loads(run(*flags, "--recall", 1, "--protocol", "http").out)
+    assert said["results"][0]["errors"] == 0 < said["results"][0]["rows_per_second"]
+    assert said["choice"]["reason"].startswith("Choose scan, exact.")
+
+
+def test_the_load_test_chooses_the_quickest_setting_with_good_answers():
+    def line(target, rate, accuracy, errors=0):
+        timing = rate, 1, 1000 / rate, 9
+        return Result("scan", target, "4 callers", *timing, errors, {}, False, target, 1, accuracy)
+
+    lines = [line(1, 100, 0.9), line(0.99, 105, 0.9), line(0.5, 900, 0.8), line(0.8, 500, 0.9, 1)]
+    for by_latency in (False, True):
+        assert choose(lines, by_latency).recall == 1
+        assert choose([*lines, line(0.9, 200, 0.897)], by_latency).recall == 0.9
 
 
 def test_commands_go_through_a_running_server(run, tmp_path):

@@ -59,6 +59,7 @@ def test_the_chart_renders_in_each_mode():
     (kernels,) = (m for m in container(default)["volumeMounts"] if m["mountPath"] == "/cache")
     volumes = {v["name"]: v for v in default["Deployment", "knnd"]["template"]["spec"]["volumes"]}
     assert "persistentVolumeClaim" in volumes[kernels["name"]] and not kernels.get("readOnly")
+    assert [port["port"] for port in default["Service", "knnd"]["ports"]] == [50051, 8080]
     assert "--threads=3" in container(rendered("threads=3"))["args"]
     assert (
         "--client-ca=/tls/ca.crt" in container(rendered("tls.mutual=true", "tokenSecret="))["args"]

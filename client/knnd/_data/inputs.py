@@ -37,7 +37,7 @@ def _is_gap(cell: Any) -> bool:
     return cell is None or type(cell).__name__ == "NAType" or bool(cell != cell)
 
 
-def _as_time(cell: Any) -> Any:
+def as_utc(cell: Any) -> Any:
     if getattr(cell, "tzinfo", None) is not None:
         return cell.astimezone(datetime.UTC).replace(tzinfo=None)
     return cell
@@ -64,7 +64,7 @@ def _from_cells(cells: list[Any], what: str) -> Column:
             raise InvalidInput(f"{what} holds a string that is not valid Unicode") from None
         return objects(cells if kinds <= {str} else [c if c is None else "".join(c) for c in cells])
     if all_are(datetime.date, np.datetime64):
-        return np.array([_as_time(cell) for cell in cells], TIME)
+        return np.array([as_utc(cell) for cell in cells], TIME)
     for plain, wanted in ((bool, (bool, np.bool_)), (int, (numbers.Integral,))):
         if all_are(*wanted):
             cells = [cell if cell is None else plain(cell) for cell in cells]

@@ -1,17 +1,19 @@
 """The async gRPC transport."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Awaitable, Hashable
 from typing import Any
 
 import grpc
 
-from knnd._transport import merging
+from knnd._transport import merging, sessions
 from knnd._transport.batcher import Lanes
 from knnd._transport.channel import Attempts
 from knnd._transport.links import Endpoint, Link, Links
-from knnd.messages import Rpc
+from knnd.errors import Error
+from knnd.messages import QUERY, Rpc
 
 _tasks: set[asyncio.Future[Any]] = set()  # the loop holds tasks only weakly
 
@@ -86,14 +88,42 @@ class AsyncRemote:
         attempts = Attempts(self._links, rpc, request, start)
         load = attempts.route.response.load
         while True:
-            attempts.next_link()
-            pending = attempts.start()
+            link = attempts.next_link()
             try:
+                if rpc is QUERY and (data := await self._ask(link, request, attempts.deadline)):
+                    return [sessions.load(data)]
+                pending = attempts.start()
                 if attempts.route.shape.endswith("unary"):
                     return [load(await pending)]
                 return [load(reply) async for reply in pending]
-            except grpc.RpcError as failure:
+            except (grpc.RpcError, Error, TimeoutError) as failure:
                 await asyncio.sleep(attempts.failed(failure, replied=False))
+
+    async def _ask(self, link: Link, request: Any, deadline: float) -> bytes | None:
+        """A query's reply through a session. None if it must go as a unary call."""
+        pool, data = link.sessions, sessions.dump(request)
+        if (session := pool.take(link.channel)) is None:
+            if not pool.has_room:
+                return None
+            call = link.stub(sessions.PATH, "stream_stream")(metadata=self._links.metadata)
+            session = pool.add(link.channel, call)
+            asyncio.get_running_loop().call_later(pool.life + 1, pool.close_retired)
+        reply = failure = None
+        try:
+            async with asyncio.timeout(deadline - time.monotonic()):
+                with contextlib.suppress(asyncio.InvalidStateError):  # it has ended: read says why
+                    await session.call.write(data)
+                reply = await session.call.read()
+        except (grpc.RpcError, grpc.aio.InternalError) as error:
+            failure = error
+        finally:
+            if isinstance(reply, bytes) and time.monotonic() < session.retires_at:
+                pool.idle.append(session)
+            else:
+                pool.close(session)
+        if isinstance(reply, bytes):
+            return reply
+        return pool.broken(failure, deadline)  # type: ignore[func-returns-value]
 
     async def close(self) -> None:
         for link in self._links.all:

@@ -1,16 +1,21 @@
 """The blocking gRPC transport."""
 
+import math
+import queue
+import threading
 import time
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import grpc
 
-from knnd._transport import merging
+from knnd._transport import merging, sessions
 from knnd._transport.batcher import Batcher
-from knnd._transport.channel import Attempts
+from knnd._transport.channel import DEFAULT_TIMEOUT, Attempts
 from knnd._transport.links import Endpoint, Link, Links
-from knnd.messages import BACKUP, Rpc
+from knnd._transport.sessions import SessionPool
+from knnd.errors import Error
+from knnd.messages import BACKUP, QUERY, Rpc
 
 
 class _BlockingLink(Link):
@@ -28,27 +33,65 @@ class _BlockingLink(Link):
         channel.close()
 
 
+class _Watchdog:
+    """Ends sessions that are late or old, since a blocking read takes no timeout.
+
+    Its thread runs only while a session is open.
+    """
+
+    def __init__(self, pools: list[SessionPool], timeout: float) -> None:
+        self._pools, self._tick = pools, min(max(timeout / 4, 0.005), 0.5)
+        self._running, self._lock = False, threading.Lock()
+
+    def start(self) -> None:
+        with self._lock:
+            if not self._running:
+                threading.Thread(target=self._watch, name="knnd-sessions", daemon=True).start()
+                self._running = True
+
+    def _watch(self) -> None:
+        while True:
+            wake = (now := time.monotonic()) + self._tick
+            for pool in self._pools:
+                pool.close_retired()
+                for session in pool.open.copy():
+                    if (deadline := session.deadline) <= now:
+                        pool.close(session)
+                    else:
+                        wake = min(wake, deadline)
+            with self._lock:
+                if not any(pool.open for pool in self._pools):
+                    self._running = False
+                    return
+            time.sleep(wake - now)
+
+
 class Remote:
     def __init__(self, endpoint: Endpoint) -> None:
-        self._links = Links(_BlockingLink, endpoint)
-        self._batcher = Batcher(self._send_merged, self._links.lanes)
+        self._links = links = Links(_BlockingLink, endpoint)
+        self._batcher = Batcher(self._send_merged, links.lanes)
+        pools = [link.sessions for link in links.all]
+        self._watchdog = _Watchdog(pools, endpoint.timeout or DEFAULT_TIMEOUT)
 
     def call(self, rpc: Rpc, requests: Iterable[Any]) -> Iterator[Any]:
         (request,), start = requests, time.monotonic()
         key = self._links.lanes and merging.likeness(request)
-        reply = self._batcher.submit((rpc, key), (request, start)) if key else None
+        reply = self._batcher.submit((rpc.name, key), (rpc, request, start)) if key else None
         return self._send(rpc, request, start) if reply is None else iter([reply])
 
-    def _send_merged(self, key: tuple[Rpc, Hashable], calls: list[tuple[Any, float]]) -> list[Any]:
-        requests, start = [request for request, _ in calls], calls[0][1]
-        return merging.together(requests, lambda whole: next(self._send(key[0], whole, start)))
+    def _send_merged(self, _: Hashable, calls: list[tuple[Rpc, Any, float]]) -> list[Any]:
+        requests, (rpc, _, start) = [call[1] for call in calls], calls[0]
+        return merging.together(requests, lambda whole: list(self._send(rpc, whole, start)).pop())
 
     def _send(self, rpc: Rpc, request: Any, start: float) -> Iterator[Any]:
         attempts, replied = Attempts(self._links, rpc, request, start), False
         load = attempts.route.response.load
         while True:
-            attempts.next_link()
+            link = attempts.next_link()
             try:
+                if rpc is QUERY and (data := self._ask(link, request, attempts.deadline)):
+                    yield sessions.load(data)
+                    return
                 replies = attempts.start()
                 if isinstance(replies, bytes):
                     yield load(replies)
@@ -65,10 +108,35 @@ class Remote:
                     return
                 finally:
                     replies.cancel()  # so that the server stops, if the reader did
-            except grpc.RpcError as failure:
+            except (grpc.RpcError, Error, TimeoutError) as failure:
                 time.sleep(attempts.failed(failure, replied))
+
+    def _ask(self, link: Link, request: Any, deadline: float) -> bytes | None:
+        """A query's reply through a session. None if it must go as a unary call."""
+        pool, data = link.sessions, sessions.dump(request)
+        if (session := pool.take(channel := link.channel)) is None:
+            if not pool.has_room:
+                return None
+            outbox, stub = queue.SimpleQueue[Any](), link.stub(sessions.PATH, "stream_stream")
+            call = stub(iter(outbox.get, None), metadata=self._links.metadata)
+            session = pool.add(channel, call, outbox)
+            self._watchdog.start()
+        try:
+            session.deadline = deadline
+            session.outbox.put(data)
+            reply: bytes = next(session.call)
+        except BaseException as failure:
+            pool.close(session)
+            if not isinstance(failure, grpc.RpcError | StopIteration):
+                raise
+            return pool.broken(failure, deadline)  # type: ignore[func-returns-value]
+        session.deadline = math.inf
+        pool.idle.append(session)
+        return reply
 
     def close(self) -> None:
         for link in self._links.all:
+            for session in link.sessions.open.copy():
+                link.sessions.close(session)
             for channel in link.channels():
                 channel.close()

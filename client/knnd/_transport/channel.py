@@ -51,7 +51,8 @@ class Attempts[Kind: Link]:
         self._timeout = endpoint.timeout or (SLOW_TIMEOUT if rpc.slow else DEFAULT_TIMEOUT)
         # A model that is gone after a lost reply looks just like one that never was.
         retries = 0 if rpc is DELETE_MODEL else endpoint.retries
-        self._backoff = Backoff(start + self._timeout, retries)
+        self.deadline = start + self._timeout
+        self._backoff = Backoff(self.deadline, retries)
 
     def next_link(self) -> Kind:
         self._link = link = self._untried.pop(0)
@@ -71,7 +72,7 @@ class Attempts[Kind: Link]:
                 payload = itertools.chain([payload], chunks)
         return self._link.stub(self.route.path, shape)(
             dump(payload) if shape.startswith("unary") else map(dump, payload),
-            timeout=self._backoff.deadline - time.monotonic(),
+            timeout=self.deadline - time.monotonic(),
             metadata=self._links.metadata,
         )
 
@@ -93,12 +94,17 @@ class Attempts[Kind: Link]:
         return self._backoff.pause_after(self._transient or error)
 
     def _translate(self, failure: Any) -> errors.Error:
-        status, text, address = failure.code().name, failure.details() or "", self._link.address
+        if isinstance(failure, errors.Error):
+            return failure
+        address = self._link.address
+        if isinstance(failure, TimeoutError):
+            return errors.DeadlineExceeded(f"{address} did not answer within {self._timeout:g} s")
+        status, text = failure.code().name, failure.details() or ""
         for key, reason in failure.trailing_metadata() or ():
             if key == errors.REASON_KEY:
                 return errors.BY_REASON.get(reason, errors.Error)(text)
         if status == "DEADLINE_EXCEEDED":
-            return errors.DeadlineExceeded(f"{address} did not answer within {self._timeout:g} s")
+            return self._translate(TimeoutError())
         if status == "RESOURCE_EXHAUSTED":  # gRPC uses this for oversized messages too
             return (errors.InvalidInput if "larger than max" in text else errors.Overloaded)(text)
         if status in ("UNAVAILABLE", "CANCELLED"):

@@ -14,6 +14,7 @@ import grpc
 
 from knnd import errors
 from knnd._transport import wire
+from knnd._transport.sessions import SessionPool
 from knnd.tls import Tls
 
 _LANES = 2
@@ -79,6 +80,7 @@ class Link(abc.ABC):
         self.balanced = address.startswith("dns:")
         """Whether it stands for all the servers that a name resolves to."""
         self.avoided, self._next_probe = False, 0.0
+        self.sessions = SessionPool(self.balanced)
         self._retired: list[tuple[float, Any]] = []
         self._connect()
 
@@ -148,7 +150,9 @@ class Links[Kind: Link]:
         if not addresses:
             raise errors.InvalidInput("give the address of a server, as HOST:PORT")
         self.endpoint = endpoint
-        self.metadata = (("authorization", f"Bearer {endpoint.token}"),) if endpoint.token else None
+        self.metadata = [(wire.FORM_KEY, "packed")]
+        if endpoint.token:
+            self.metadata.append(("authorization", f"Bearer {endpoint.token}"))
         self.all = [kind(address, credentials) for address in addresses]
         self._turns = itertools.count()
         self.lanes = _LANES * len(self.all) if endpoint.merge else 0

@@ -1,10 +1,12 @@
 """Arrays, columns and points to and from the messages of data.proto. Readers trust nothing."""
 
+import enum
 import math
 from typing import Any
 
 import numpy as np
 
+from knnd._data.times import from_iso, to_iso
 from knnd.errors import InvalidInput, show
 from knnd.v1 import data_pb2 as pb
 from knnd.values import (
@@ -28,8 +30,32 @@ _DTYPES: dict[int, np.dtype[Any]] = {
     if number
 }
 _NUMBERS = {dtype: number for number, dtype in _DTYPES.items()}
-_PLAIN = {"text": "strings", "integer": "integers", "float": "numbers", "boolean": "booleans"}
+# For each kind of column: its plain field, and what stands in for a gap.
+_PLAIN = {
+    "text": ("strings", ""),
+    "integer": ("integers", 0),
+    "float": ("numbers", math.nan),
+    "boolean": ("booleans", False),
+    "time": ("times", ""),
+}
+_PLAIN_TYPES = {"integers": np.int64, "unsigned_integers": np.uint64, "booleans": np.bool_}
 _MAX_AXIS = 2**31
+_MAX_LOSSLESS = 1 << 16  # values; the plain form of more is slow
+
+
+class Form(enum.Enum):
+    PACKED = enum.auto()
+    PLAIN = enum.auto()
+    LOSSLESS = enum.auto()
+    """Plain only where a 0.1.0 client reads it back as the very same array."""
+
+
+def _goes_plain(array: Array, form: Form, kept: tuple[Any, ...]) -> bool:
+    if form is not Form.LOSSLESS:
+        return form is Form.PLAIN
+    if array.dtype not in kept or not 0 < array.size <= _MAX_LOSSLESS:
+        return False
+    return not missing(array).any()
 
 
 def shaped(flat: Array, declared: Any, what: str) -> Array:
@@ -48,10 +74,10 @@ def describe_tensor(array: Array, message: Any) -> None:
     message.dtype = _NUMBERS[array.dtype]
 
 
-def write_tensor(array: Array, message: Any, plain: bool = False) -> None:
-    if plain:
+def write_tensor(array: Array, message: Any, form: Form = Form.PACKED) -> None:
+    if form is not Form.PACKED and _goes_plain(array, form, (np.float64,)):
         message.shape.extend(array.shape)
-        message.numbers.extend(array.ravel().tolist())
+        message.numbers.extend(array.ravel().astype(np.float64).tolist())
     else:
         describe_tensor(array, message)
         message.data = array.tobytes()
@@ -72,16 +98,30 @@ def read_tensor(message: Any) -> Array:
     return shaped(flat, message.shape, "a tensor")
 
 
-def write_column(column: Column | Coded, message: Any, plain: bool = False) -> None:
-    if isinstance(column, Coded) and not plain:
+def _write_plain_column(column: Column, message: Any) -> None:
+    (field, filler), flat = _PLAIN[kind_of(column)], column.ravel()
+    cells = to_iso(flat) if field == "times" else flat.tolist()
+    if flat.dtype.kind in "OfM":
+        message.gaps.extend(gaps := np.flatnonzero(missing(flat)).tolist())
+        for at in gaps:
+            cells[at] = filler  # type: ignore[call-overload]
+    if flat.dtype == np.uint64 and flat.size and int(flat.max()) >= 2**63:
+        field = "unsigned_integers"
+    getattr(message, field).extend(cells)
+    if column.ndim > 1 or not cells:
+        message.shape.extend(column.shape)
+
+
+def write_column(column: Column | Coded, message: Any, form: Form = Form.PACKED) -> None:
+    if isinstance(column, Coded) and form is Form.PACKED:
         message.words.extend(column.words.tolist())
         write_tensor(column.codes.astype(np.int32, copy=False), message.codes)
         return
     column = spelled(column)
     kind = kind_of(column)
-    if plain and kind in _PLAIN and column.size and column.dtype != np.uint64:
-        getattr(message, _PLAIN[kind]).extend(column.ravel().tolist())
-        message.shape.extend(column.shape if column.ndim > 1 else ())
+    kept = (object,) if kind == "text" else (np.int64, np.float64, np.bool_)
+    if _goes_plain(column, form, kept):
+        _write_plain_column(column, message)
     elif kind == "text":
         words, codes = factorise(column)
         message.words.extend(words)
@@ -99,9 +139,11 @@ def write_column(column: Column | Coded, message: Any, plain: bool = False) -> N
 
 def read_column(message: Any) -> Column:
     given = {field.name: value for field, value in message.ListFields()}
-    forms = given.keys() - {"valid", "words", "shape"}
+    forms = given.keys() - {"valid", "words", "shape", "gaps"}
     if len(forms) > 1:
         raise InvalidInput(f"a column takes one form, not {' and '.join(sorted(forms))}")
+    if "gaps" in given and not forms.isdisjoint(("codes", "values")):
+        raise InvalidInput("gaps belong to a column's plain forms, and valid to its packed one")
     if "codes" in given:
         codes, words = read_tensor(message.codes), objects([*message.words, None])
         if codes.dtype.kind not in "iu" or ((codes < -1) | (codes >= len(words) - 1)).any():
@@ -121,15 +163,30 @@ def read_column(message: Any) -> Column:
                 valid, values, np.array(None).astype(values.dtype) if not valid.all() else values
             )
         return np.where(valid, values.astype(object), None)  # type: ignore[call-overload,no-any-return]
-    listed = list(given[forms.pop()]) if forms else []
-    flat = objects(listed) if "strings" in given else np.array(listed)
-    return shaped(flat, message.shape, "a column")
+    return shaped(
+        _read_plain_column(message, forms.pop() if forms else "numbers"), message.shape, "a column"
+    )
 
 
-def write_table(table: Table, message: Any, plain: bool = False) -> None:
+def _read_plain_column(message: Any, field: str) -> Column:
+    cells = list(getattr(message, field))
+    for at in message.gaps:
+        if not 0 <= at < len(cells) or field == "unsigned_integers":
+            raise InvalidInput("a column's gaps must be positions in its values, which are signed")
+        cells[at] = None
+    if field == "times":
+        return from_iso(cells, "a column of times")
+    if field == "numbers":
+        return np.array(cells, np.float64)
+    if field == "strings" or message.gaps:
+        return objects(cells)
+    return np.array(cells, _PLAIN_TYPES[field])
+
+
+def write_table(table: Table, message: Any, form: Form = Form.PACKED) -> None:
     message.SetInParent()
     for name, column in table.items():
-        write_column(column, message.columns.add(name=name).column, plain)
+        write_column(column, message.columns.add(name=name).column, form)
 
 
 def read_table(message: Any) -> Table:
@@ -141,21 +198,34 @@ def read_table(message: Any) -> Table:
     return table
 
 
-def write_points(points: Features, message: Any, plain: bool = False) -> None:
+def write_points(points: Features, message: Any, form: Form = Form.PACKED) -> None:
     if isinstance(points, dict):
-        write_table(points, message.table)
+        write_table(points, message.table, form)
     elif isinstance(points, Sparse):
         for part in ("offsets", "columns", "values"):
-            write_tensor(getattr(points, part), getattr(message.sparse, part))
+            write_tensor(getattr(points, part), getattr(message.sparse, part), form)
         message.sparse.width = points.width
     elif points.dtype == object:
-        write_column(points, message.texts)
+        write_column(points, message.texts, form)
+    elif form is not Form.PACKED and _goes_plain(points, form, (np.float64,)):
+        message.SetInParent()
+        for row in points.astype(np.float64).tolist():
+            message.rows.add(values=row)
     else:
         write_tensor(points, message.dense)
 
 
+def _read_positions(message: Any) -> Array:
+    """A plain tensor holds only floats."""
+    array = read_tensor(message)
+    if not message.dtype and (np.abs(array) < 2**53).all() and (array == array.round()).all():
+        return array.astype(np.int64)
+    return array
+
+
 def _read_sparse(message: Any) -> Sparse:
-    offsets, columns, values = map(read_tensor, (message.offsets, message.columns, message.values))
+    offsets, columns = _read_positions(message.offsets), _read_positions(message.columns)
+    values = read_tensor(message.values)
     sound = (
         offsets.ndim == columns.ndim == values.ndim == 1
         and {offsets.dtype.kind, columns.dtype.kind} == {"i"}
@@ -178,7 +248,7 @@ def _read_sparse(message: Any) -> Sparse:
 def read_points(message: Any) -> Features:
     form = message.WhichOneof("packed")
     if form is None:
-        rows = [list(row.values) for row in message.rows]
+        rows = [np.array(row.values, np.float64) for row in message.rows]
         if len(set(map(len, rows))) > 1:
             raise InvalidInput("the rows of the points differ in length")
         return np.array(rows, np.float64) if rows else np.empty((0, 0))
@@ -201,12 +271,26 @@ def read_points(message: Any) -> Features:
     return dense
 
 
-def is_plain(points: Any) -> bool:
-    """Whether a Points message was written by hand, so that its reply should be easy to read."""
-    if points.HasField("dense"):
-        return not points.dense.dtype
-    columns = [named.column for named in points.table.columns] or [points.texts]
-    packed = (
-        points.HasField("sparse") or columns[0].HasField("values") or columns[0].HasField("codes")
-    )
-    return not packed
+def form_of(request: Any) -> Form | None:
+    """The form of a request's points or ids. None if it holds neither."""
+    fields = request.DESCRIPTOR.fields_by_name
+    if "ids" in fields:
+        return _column_form(request.ids) if request.HasField("ids") else None
+    holder = request.rows if "rows" in fields else request
+    if not hasattr(holder, "points") or not holder.HasField("points"):
+        return None
+    points = holder.points
+    match points.WhichOneof("packed"):
+        case "dense":
+            return Form.PACKED if points.dense.dtype else Form.PLAIN
+        case "sparse":
+            return Form.PACKED if points.sparse.offsets.dtype else Form.PLAIN
+        case "texts":
+            return _column_form(points.texts)
+        case "table" if points.table.columns:
+            return _column_form(points.table.columns[0].column)
+    return Form.PLAIN
+
+
+def _column_form(column: Any) -> Form:
+    return Form.PACKED if column.HasField("values") or column.HasField("codes") else Form.PLAIN

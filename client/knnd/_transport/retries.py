@@ -15,12 +15,12 @@ class Backoff:
     """Exponential backoff with jitter, until the `time.monotonic` deadline or the last retry."""
 
     def __init__(self, deadline: float, retries: float = math.inf) -> None:
-        self.deadline, self._retries, self._pause = deadline, retries, _FIRST_PAUSE
+        self._deadline, self._retries, self._pause = deadline, retries, _FIRST_PAUSE
 
     def pause_after(self, error: Error) -> float:
         """Seconds to wait before the next try. Raises the error, if there is to be none."""
         pause = self._pause * random.uniform(0.5, 1.0)
-        spent = self._retries <= 0 or time.monotonic() + pause > self.deadline
+        spent = self._retries <= 0 or time.monotonic() + pause > self._deadline
         if spent or type(error) not in TRANSIENT:
             raise error from None
         self._retries -= 1

@@ -11,16 +11,20 @@ from google.protobuf.message import DecodeError
 from google.protobuf.wrappers_pb2 import UInt64Value
 
 from knnd._transport import packing
+from knnd._transport.packing import Form
 from knnd.errors import InvalidInput
-from knnd.messages import Rpc
+from knnd.messages import DELETE_POINTS, UPSERT_POINTS, Rpc
 from knnd.v1 import service_pb2
 
 SERVICE = service_pb2.DESCRIPTOR.services_by_name["KnnService"]
 MAX_MESSAGE_BYTES = 64 << 20
+FORM_KEY = "knnd-form"
+UNARY_FORMS = {"Upsert": UPSERT_POINTS, "Delete": DELETE_POINTS}
+"""Methods that are another call with one request."""
 _LARGE = 1 << 17  # bytes
 _LENGTH_DELIMITED = 2
 
-_PACKED: dict[str, tuple[Callable[[Any, Any, bool], None], Callable[[Any], Any]]] = {
+_PACKED: dict[str, tuple[Callable[[Any, Any, Form], None], Callable[[Any], Any]]] = {
     "Tensor": (packing.write_tensor, packing.read_tensor),
     "Column": (packing.write_column, packing.read_column),
     "Table": (packing.write_table, packing.read_table),
@@ -28,10 +32,10 @@ _PACKED: dict[str, tuple[Callable[[Any, Any, bool], None], Callable[[Any], Any]]
 }
 
 
-def write(value: Any, message: Any, plain: bool = False) -> None:
+def write(value: Any, message: Any, form: Form = Form.PACKED) -> None:
     """Fills a protobuf message from a dataclass or a dict."""
     if packed := _PACKED.get(message.DESCRIPTOR.name):
-        packed[0](value, message, plain)
+        packed[0](value, message, form)
         return
     message.SetInParent()
     for name, item in (value if isinstance(value, dict) else vars(value)).items():
@@ -40,10 +44,10 @@ def write(value: Any, message: Any, plain: bool = False) -> None:
         if isinstance(item, str | int | float | bytes):
             setattr(message, name, item)
         elif not isinstance(item, tuple):
-            write(item, getattr(message, name), plain)
+            write(item, getattr(message, name), form)
         elif item and dataclasses.is_dataclass(item[0]):
             for each in item:
-                write(each, getattr(message, name).add(), plain)
+                write(each, getattr(message, name).add(), form)
         elif item:
             getattr(message, name).extend(item)
 
@@ -118,12 +122,12 @@ class Codec:
     inner: str
     """Where the message only wraps another call's, the field that holds it."""
 
-    def dump(self, value: Any, plain: bool = False) -> bytes:
+    def dump(self, value: Any, form: Form = Form.PACKED) -> bytes:
         message = self.message()
-        if not plain and _holds_large_matrix(value):
+        if form is Form.PACKED and _holds_large_matrix(value):
             runs = _runs(value, getattr(message, self.inner) if self.inner else message)
             return b"".join(_field(message, self.inner, runs) if self.inner else runs)
-        write(value, getattr(message, self.inner) if self.inner else message, plain)
+        write(value, getattr(message, self.inner) if self.inner else message, form)
         return typing.cast(bytes, message.SerializeToString())
 
     def parse(self, data: bytes) -> Any:
@@ -146,8 +150,8 @@ class Route:
 
 
 @functools.cache
-def route(rpc: Rpc) -> Route:
-    method = SERVICE.methods_by_name[rpc.name]
+def route(rpc: Rpc, name: str = "") -> Route:
+    method = SERVICE.methods_by_name[name or rpc.name]
 
     def codec(descriptor: Any, kind: type) -> Codec:
         inner = descriptor.fields[0].name if descriptor.name.startswith("Stream") else ""
@@ -155,7 +159,7 @@ def route(rpc: Rpc) -> Route:
 
     streams = method.client_streaming, method.server_streaming
     return Route(
-        f"/{SERVICE.full_name}/{rpc.name}",
+        f"/{SERVICE.full_name}/{method.name}",
         "_".join("stream" if many else "unary" for many in streams),
         codec(method.input_type, rpc.request),
         codec(method.output_type, rpc.response),

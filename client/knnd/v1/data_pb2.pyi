@@ -51,7 +51,7 @@ class Tensor(_message.Message):
     def __init__(self, dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., numbers: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Column(_message.Message):
-    __slots__ = ("values", "valid", "codes", "words", "strings", "integers", "numbers", "booleans", "shape")
+    __slots__ = ("values", "valid", "codes", "words", "strings", "integers", "numbers", "booleans", "shape", "times", "unsigned_integers", "gaps")
     VALUES_FIELD_NUMBER: _ClassVar[int]
     VALID_FIELD_NUMBER: _ClassVar[int]
     CODES_FIELD_NUMBER: _ClassVar[int]
@@ -61,6 +61,9 @@ class Column(_message.Message):
     NUMBERS_FIELD_NUMBER: _ClassVar[int]
     BOOLEANS_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
+    TIMES_FIELD_NUMBER: _ClassVar[int]
+    UNSIGNED_INTEGERS_FIELD_NUMBER: _ClassVar[int]
+    GAPS_FIELD_NUMBER: _ClassVar[int]
     values: Tensor
     valid: Tensor
     codes: Tensor
@@ -70,7 +73,10 @@ class Column(_message.Message):
     numbers: _containers.RepeatedScalarFieldContainer[float]
     booleans: _containers.RepeatedScalarFieldContainer[bool]
     shape: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, values: _Optional[_Union[Tensor, _Mapping]] = ..., valid: _Optional[_Union[Tensor, _Mapping]] = ..., codes: _Optional[_Union[Tensor, _Mapping]] = ..., words: _Optional[_Iterable[str]] = ..., strings: _Optional[_Iterable[str]] = ..., integers: _Optional[_Iterable[int]] = ..., numbers: _Optional[_Iterable[float]] = ..., booleans: _Optional[_Iterable[bool]] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+    times: _containers.RepeatedScalarFieldContainer[str]
+    unsigned_integers: _containers.RepeatedScalarFieldContainer[int]
+    gaps: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, values: _Optional[_Union[Tensor, _Mapping]] = ..., valid: _Optional[_Union[Tensor, _Mapping]] = ..., codes: _Optional[_Union[Tensor, _Mapping]] = ..., words: _Optional[_Iterable[str]] = ..., strings: _Optional[_Iterable[str]] = ..., integers: _Optional[_Iterable[int]] = ..., numbers: _Optional[_Iterable[float]] = ..., booleans: _Optional[_Iterable[bool]] = ..., shape: _Optional[_Iterable[int]] = ..., times: _Optional[_Iterable[str]] = ..., unsigned_integers: _Optional[_Iterable[int]] = ..., gaps: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class NamedColumn(_message.Message):
     __slots__ = ("name", "column")

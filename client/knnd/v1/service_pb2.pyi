@@ -303,6 +303,62 @@ class StreamQueryResponse(_message.Message):
     answer: QueryResponse
     def __init__(self, answer: _Optional[_Union[QueryResponse, _Mapping]] = ...) -> None: ...
 
+class QuerySessionRequest(_message.Message):
+    __slots__ = ("query", "timeout_seconds")
+    QUERY_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    query: QueryRequest
+    timeout_seconds: float
+    def __init__(self, query: _Optional[_Union[QueryRequest, _Mapping]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
+
+class QueryError(_message.Message):
+    __slots__ = ("reason", "message")
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    message: str
+    def __init__(self, reason: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+
+class QuerySessionResponse(_message.Message):
+    __slots__ = ("answer", "error")
+    ANSWER_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    answer: QueryResponse
+    error: QueryError
+    def __init__(self, answer: _Optional[_Union[QueryResponse, _Mapping]] = ..., error: _Optional[_Union[QueryError, _Mapping]] = ...) -> None: ...
+
+class UpsertRequest(_message.Message):
+    __slots__ = ("model", "rows", "request_id")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    rows: _data_pb2.Rows
+    request_id: str
+    def __init__(self, model: _Optional[str] = ..., rows: _Optional[_Union[_data_pb2.Rows, _Mapping]] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class UpsertResponse(_message.Message):
+    __slots__ = ("first_id",)
+    FIRST_ID_FIELD_NUMBER: _ClassVar[int]
+    first_id: int
+    def __init__(self, first_id: _Optional[int] = ...) -> None: ...
+
+class DeleteRequest(_message.Message):
+    __slots__ = ("model", "ids", "request_id")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    ids: _data_pb2.Column
+    request_id: str
+    def __init__(self, model: _Optional[str] = ..., ids: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class DeleteResponse(_message.Message):
+    __slots__ = ("deleted",)
+    DELETED_FIELD_NUMBER: _ClassVar[int]
+    deleted: int
+    def __init__(self, deleted: _Optional[int] = ...) -> None: ...
+
 class UpsertPointsRequest(_message.Message):
     __slots__ = ("model", "rows", "total_rows", "request_id")
     MODEL_FIELD_NUMBER: _ClassVar[int]

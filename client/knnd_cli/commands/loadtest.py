@@ -11,7 +11,7 @@ import secrets
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
@@ -24,7 +24,8 @@ from knnd_cli.commands.models import File
 from knnd_cli.files.rows import Roles, read_rows
 from knnd_cli.flags import AsJson, Connection, FileForm, Name, data_directory, flag, listed
 from knnd_cli.load.generator import Plan, drive, ready
-from knnd_cli.load.results import Result, quality, speed
+from knnd_cli.load.http_caller import HttpServer
+from knnd_cli.load.results import Result, choose, quality, speed
 from knnd_cli.reports import tables
 from knnd_cli.reports.pages import load_page
 from knnd_cli.terminal import print_json, print_table, progress
@@ -34,6 +35,10 @@ _MOST_ROWS = 10_000
 
 @dataclasses.dataclass(frozen=True)
 class Load:
+    protocol: Annotated[Literal["grpc", "http"], flag("How requests travel.", "Load")] = "grpc"
+    http_port: Annotated[
+        int | None, flag("A running server's HTTP port.", "Load", min=1, max=65535)
+    ] = None
     concurrency: Annotated[
         str, flag("Callers that each wait for their reply; several, with commas.", "Load")
     ] = "4"
@@ -59,23 +64,36 @@ def _numbers(text: str, option: str, most: float) -> list[float]:
     raise knnd.InvalidInput(f"{option} takes numbers above 0 and up to {most:,g}, not {text!r}")
 
 
+def _running_http(connection: Connection, load: Load) -> HttpServer | None:
+    if load.protocol == "grpc":
+        return None
+    if load.http_port is None:
+        raise knnd.InvalidInput("to drive a running server over HTTP, give its --http-port")
+    address = listed([connection.server or "localhost:0"])[0]
+    host, options = address.rpartition("/")[2].rpartition(":")[0], connection.remote_options
+    return HttpServer(host, load.http_port, options["token"], options["tls"] or None)
+
+
 @contextlib.contextmanager
-def _served(connection: Connection) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The address and options for the named server, or else the directory's, or a new one."""
+def _served(
+    connection: Connection, load: Load
+) -> Iterator[tuple[str, dict[str, Any], HttpServer | None]]:
+    """How to reach the named server, or else the directory's, or a new one."""
     if connection.server:
-        yield connection.server, connection.remote_options
+        yield connection.server, connection.remote_options, _running_http(connection, load)
         return
     directory = data_directory(connection.data_dir)
     with contextlib.ExitStack() as stack:
         link = SocketLink(directory)
         stack.callback(link.remove)
         if link.answers():
-            yield f"unix:{link.path}", {}
+            yield f"unix:{link.path}", {}, _running_http(connection, load)
             return
-        token = secrets.token_hex(16)
-        server = runtime().start_server(ServerOptions(directory, port=0, tokens=(token,)))
-        stack.callback(server.stop)
-        yield server.address, {"token": token}
+        token, http_port = secrets.token_hex(16), 0 if load.protocol == "http" else None
+        options = ServerOptions(directory, port=0, tokens=(token,), http_port=http_port)
+        stack.callback((server := runtime().start_server(options)).stop)
+        host, _, port = (server.http_address or "").rpartition(":")
+        yield server.address, {"token": token}, HttpServer(host, int(port), token) if port else None
 
 
 @contextlib.contextmanager
@@ -115,7 +133,7 @@ def loadtest(
     )
     workers, results = load.processes or max((os.cpu_count() or 2) // 2, 1), list[Result]()
     with contextlib.ExitStack() as stack:
-        address, connect = stack.enter_context(_served(connection))
+        address, connect, http = stack.enter_context(_served(connection, load))
         client = stack.enter_context(knnd.connect(address, **connect))
         model = client.model(name)
         info = model.info()
@@ -143,7 +161,7 @@ def loadtest(
             start, warm_up = time.time() + 0.3, min(load.seconds / 4, 1)
             count = workers if load.rate else min(workers, max(int(level), 1))
             timing = load.batch, load.seconds, warm_up, start
-            plan = Plan(address, connect, tested.name, target, points, *timing)
+            plan = Plan(address, connect, tested.name, target, points, *timing, http)
             shares = [
                 {"rate": level / count}
                 if load.rate
@@ -174,16 +192,19 @@ def loadtest(
                         advance(len(results))
 
     method = (
-        f"Each request holds {load.batch:,} of {len(rows):,} rows, and each line was measured for "
-        f"{load.seconds:g} s after a warm-up."
+        f"Each {'HTTP' if http else 'gRPC'} request holds {load.batch:,} of {len(rows):,} rows, "
+        f"and each line was measured for {load.seconds:g} s after a warm-up."
     )
+    choice = choose(results, by_latency=bool(load.rate))
     if report:
-        load_page(info, results, method, report)
+        load_page(info, results, method, choice.reason, report)
     if as_json:
-        print_json({"model": name, "batch": load.batch, "rows": len(rows), "results": results})
+        run = {"model": name, "protocol": load.protocol, "batch": load.batch, "rows": len(rows)}
+        print_json(run | {"results": results, "choice": choice})
         return
     table = tables.load(results)
     print_table(table.headings, table.rows)
+    print(f"\n{choice.reason}")
     if any(result.generator_bound for result in results):
         print(
             "\nWhere the generator was the limit, the server can do more: raise --processes or "

@@ -56,6 +56,9 @@ def _size(text: str | None) -> int | None:
 def serve(
     host: Annotated[str, flag("The address to listen on.")] = ServerOptions.host,
     port: Annotated[int, flag("0 picks a free one.", min=0, max=65535)] = ServerOptions.port,
+    http_port: Annotated[
+        int | None, flag("Also serve HTTP and JSON here.", min=0, max=65535)
+    ] = None,
     data_dir: DataDir = None,
     dask: Annotated[str | None, flag("A Dask scheduler, for models with shards.")] = None,
     read_only: Annotated[
@@ -78,6 +81,12 @@ def serve(
             "--insecure",
         ),
     ] = False,
+    allow_host: Annotated[
+        list[str] | None, flag("A name by which HTTP callers reach a loopback server.", "Security")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, flag("A web origin that may call, such as https://a.example.", "Security")
+    ] = None,
     health_port: Annotated[
         int | None, flag("Also answer health checks here, with no TLS.", "Limits", min=1, max=65535)
     ] = None,
@@ -98,7 +107,7 @@ def serve(
         flag("Seconds that a caller may take over one message.", "Limits", min=0.1, max=86400),
     ] = ServerOptions.idle_timeout,
 ) -> None:
-    """Run the gRPC server until it is stopped. It then finishes the calls in progress."""
+    """Run the server until it is stopped. It then finishes the calls in progress."""
     logging.getLogger().handlers[0].setFormatter(_JsonLines())
     logging.getLogger("knnd_server").setLevel(logging.INFO)
     stopping = threading.Event()
@@ -122,10 +131,15 @@ def serve(
         read_only,
         threads,
         idle_timeout,
+        http_port,
+        tuple(listed(allow_host)),
+        tuple(listed(allow_origin)),
     )
     runtime().own_this_process()
     server = runtime().start_server(options)
     print(f"knnd is listening on {server.address}", flush=True)
+    if server.http_address:
+        print(f"and on {'https' if tls_cert else 'http'}://{server.http_address}", flush=True)
     while not stopping.wait(0.2):  # a signal on another thread would not end a plain wait
         pass
     server.stop()

@@ -2,14 +2,18 @@
 
 import asyncio
 import collections
+import contextlib
+import functools
 import itertools
 import time
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import knnd
 import knnd.aio
 from knnd.values import Features, count_rows, take
+from knnd_cli.load.http_caller import HttpCaller, HttpServer
 
 _MOST_IN_FLIGHT = 1000  # for each process; past it an open loop counts a request as failed, unsent
 _GRACE_SECONDS = 10.0
@@ -29,6 +33,8 @@ class Plan:
     warm_up: float
     starts_at: float
     """By the wall clock, which all the processes share."""
+    http: HttpServer | None
+    """Where to send the requests, if not over gRPC."""
     callers: int = 0
     rate: float = 0.0
     """Requests a second, whatever the server does. With none, each caller waits for its reply."""
@@ -46,31 +52,40 @@ class Tally:
     """The share of the time that the sending thread was on a CPU."""
 
 
-async def _drive(plan: Plan) -> Tally:
-    tally, count = Tally(), count_rows(plan.points)
-    starts = range(0, max(count - plan.batch, 0) + 1, plan.batch)
-    batches = itertools.cycle(
-        [take(plan.points, slice(first, first + plan.batch)) for first in starts]
-    )
-    for _ in range(int(plan.phase * len(starts))):
-        next(batches)
+@contextlib.asynccontextmanager
+async def _requests(
+    plan: Plan, batches: list[Features]
+) -> AsyncIterator[list[Callable[[], Awaitable[Any]]]]:
+    """For each batch, what sends it."""
+    timeout = plan.connect.get("timeout") or _GRACE_SECONDS
     # Each caller stands for a client of its own, so its requests are not merged with the others'.
-    options: dict[str, Any] = plan.connect | {
-        "retries": 0,
-        "merge": False,
-        "timeout": plan.connect.get("timeout") or _GRACE_SECONDS,
-    }
+    options: dict[str, Any] = plan.connect | {"retries": 0, "merge": False, "timeout": timeout}
     async with knnd.aio.connect(plan.address, **options) as client:
         model = await client.model(plan.model)
-        ask = model.neighbors if (await model.info()).task == "search" else model.predict
+        route = "neighbors" if (await model.info()).task == "search" else "predict"
+        if plan.http is None:
+            yield [functools.partial(getattr(model, route), b, recall=plan.recall) for b in batches]
+            return
+        with contextlib.closing(HttpCaller(plan.http, timeout)) as caller:
+            encoded = [plan.http.request(plan.model, route, b, plan.recall) for b in batches]
+            await caller.send(encoded[0])  # a wrong port or token stops the test
+            yield [functools.partial(caller.send, request) for request in encoded]
+
+
+async def _drive(plan: Plan) -> Tally:
+    tally, count = Tally(), count_rows(plan.points)
+    starts, rows = range(0, max(count - plan.batch, 0) + 1, plan.batch), min(plan.batch, count)
+    batches = [take(plan.points, slice(first, first + plan.batch)) for first in starts]
+    async with _requests(plan, batches) as requests:
+        turns = itertools.islice(itertools.cycle(requests), int(plan.phase * len(starts)), None)
         await asyncio.sleep(max(plan.starts_at - time.time(), 0))
         begin = time.perf_counter()
         first, last = begin + plan.warm_up, begin + plan.warm_up + plan.seconds
 
         async def send(due: float) -> None:
-            points, sent = next(batches), time.perf_counter()
+            request, sent = next(turns), time.perf_counter()
             try:
-                await ask(points, recall=plan.recall)
+                await request()
             except knnd.Error as error:
                 if due >= first:
                     tally.errors[type(error).__name__] += 1
@@ -78,9 +93,7 @@ async def _drive(plan: Plan) -> Tally:
                 return
             now = time.perf_counter()
             # A request that straddles an end of the measured time counts for its part within it.
-            tally.rows += (
-                count_rows(points) * max(min(now, last) - max(sent, first), 0) / (now - sent)
-            )
+            tally.rows += rows * max(min(now, last) - max(sent, first), 0) / (now - sent)
             if due >= first:
                 tally.latencies.append(now - due)
 

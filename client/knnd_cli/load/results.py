@@ -11,6 +11,7 @@ from knnd.messages import QueryResponse
 from knnd_cli.load.generator import Tally
 
 _BUSY, _LATE_SECONDS = 0.8, 0.02
+_WORTHWHILE = 1.1  # a smaller gain over exact search may be noise
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,48 @@ class Result:
     @property
     def search(self) -> str:
         return f"{self.index}, " + ("exact" if self.target == 1 else f"recall {self.target:g}")
+
+
+@dataclass(frozen=True)
+class Choice:
+    index: str
+    recall: float
+    reason: str
+
+
+def _as_good(result: Result, exact: Result) -> tuple[bool, str]:
+    """Whether a line's answers are as good as exact search's, and the test for that in words."""
+    if result.accuracy is not None and exact.accuracy is not None:
+        return (
+            result.accuracy >= exact.accuracy - 0.005,
+            "accuracy within half a point of exact search",
+        )
+    if result.rmse is not None and exact.rmse is not None:
+        return result.rmse <= 1.005 * exact.rmse, "RMSE within 0.5% of exact search"
+    if result.agreement is not None:
+        return result.agreement >= 0.99, "99% of the predictions of exact search"
+    return result.recall >= 0.95, "a recall of 0.95 or more"
+
+
+def choose(results: Sequence[Result], by_latency: bool) -> Choice:
+    """The quickest setting with good answers, under the last load. The first result is exact."""
+    lines = [result for result in results if result.load == results[-1].load]
+    exact = lines[0]
+
+    def pace(result: Result) -> float:
+        if result.errors or not result.rows_per_second:
+            return 0.0
+        return 1 / result.p95_ms if by_latency else result.rows_per_second
+
+    best = max((line for line in lines if line is exact or _as_good(line, exact)[0]), key=pace)
+    test, measure = _as_good(exact, exact)[1], "p95 latency" if by_latency else "rows a second"
+    if pace(best) <= _WORTHWHILE * pace(exact):
+        why = (
+            f"At {exact.load}, no setting with {test} and no errors is a tenth better in {measure}."
+        )
+        return Choice(exact.index, 1.0, f"Choose {exact.search}. {why}")
+    why = f"At {best.load}, it has the best {measure} of the settings with {test} and no errors."
+    return Choice(best.index, best.target, f"Choose {best.search}. {why}")
 
 
 def speed(tallies: Sequence[Tally], seconds: float) -> dict[str, Any]:

@@ -169,6 +169,20 @@ def speed_against_recall(results: Sequence[Result]) -> Figure:
     return figure
 
 
+def latencies(results: Sequence[Result]) -> Figure:
+    figure, axes = canvas("Latency", "ms", "", (7.5, 1.4 + 0.32 * len(results)))
+    lines = np.arange(len(results))
+    axes.hlines(lines, [r.p50_ms for r in results], [r.p99_ms for r in results], "lightgrey")
+    for name, marker in (("p50", "o"), ("p95", "s"), ("p99", "D")):
+        axes.plot([getattr(r, f"{name}_ms") for r in results], lines, marker, label=name)
+    axes.set_yticks(lines, [f"{r.search}; {r.load}" for r in results])
+    axes.set_ylim(len(results) - 0.5, -0.5)
+    axes.set_xlim(left=0)
+    axes.grid(alpha=0.3, axis="x")
+    figure.legend(loc="outside right upper")
+    return figure
+
+
 def quality_against_speed(results: Sequence[Result]) -> Figure | None:
     field = next(
         (

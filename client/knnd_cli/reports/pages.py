@@ -80,15 +80,21 @@ def evaluation_page(
     _write(path, f"Evaluation of {info.name}", blocks)
 
 
-def load_page(info: knnd.ModelInfo, results: Sequence[Result], method: str, path: Path) -> None:
+def load_page(
+    info: knnd.ModelInfo, results: Sequence[Result], method: str, choice: str, path: Path
+) -> None:
     terms = (
         "Recall is the share of neighbours found that are no farther than the true k-th. "
         "Agreement is the share of predictions that equal those of exact search. Latency counts "
         "from when each request was due."
     )
-    figures = charts.speed_against_recall(results), charts.quality_against_speed(results)
+    figures = (
+        charts.speed_against_recall(results),
+        charts.quality_against_speed(results),
+        charts.latencies(results),
+    )
     _write(
         path,
         f"Load test of {info.name}",
-        [f"{_summary(info)} {method}", tables.load(results), terms, *figures],
+        [f"{_summary(info)} {method}", choice, tables.load(results), terms, *figures],
     )

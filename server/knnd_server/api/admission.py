@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 from knnd._transport.wire import MAX_MESSAGE_BYTES
-from knnd.errors import Error, Full, Overloaded
+from knnd.errors import BY_REASON, Error, Full, Overloaded
 from knnd_server.memory import MemoryAccount
 
 _log = logging.getLogger(__name__)
@@ -24,13 +24,12 @@ class Admission:
         self.queued, self._max_queue = 0, max_queue
         self.observe: Callable[[str, str, float], object] = lambda method, status, seconds: None
 
-    def enter(self) -> None:
-        """Takes a place, which the caller gives back by lowering `queued`."""
+    def check(self) -> None:
+        """Refuses a call if there is no place for it."""
         if self.queued >= self._max_queue:
             raise Overloaded(
                 f"{self._max_queue} calls are running or waiting already; try again soon"
             )
-        self.queued += 1
 
 
 class MessageMemory:
@@ -60,6 +59,11 @@ class MessageMemory:
         with self._lock:
             self._held += size
             return self._held
+
+
+def reason(error: Error) -> str:
+    """The name of the nearest class that clients know."""
+    return next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in BY_REASON)
 
 
 def public_error(error: Exception, method: str) -> Error:

@@ -38,7 +38,7 @@ class Access:
         if self.by_user:
             hosts = ("127.0.0.1", "::1") if self._host == "localhost" else (self._host,)
             self._addresses = [(str(ipaddress.ip_address(host)), port) for host in hosts]
-            self._sockets = SocketTable()
+            self._sockets = self._sockets or SocketTable()
 
     def check_user(self, caller: Address) -> None:
         """Raises unless the caller's socket belongs to the user that runs this server."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from knnd.errors import Unavailable
 from knnd_server.api.admission import Admission, MessageMemory
+from knnd_server.api.inline import InlineQueries
 from knnd_server.api.waiting import MAX_WAITING_THREADS, Waits
 from knnd_server.cancellation import Cancellation
 from knnd_server.service.service import Service
@@ -64,6 +65,7 @@ class Dispatcher:
     def __init__(self, service: Service, max_queue: int, idle_seconds: float) -> None:
         self.service, self.admission = service, Admission(max_queue)
         self.waits = Waits(idle_seconds, service.memory)
+        self.inline = InlineQueries(service.queries, self.admission)
         self.readiness = Readiness()
         self.messages = MessageMemory(service.memory)
         self._threads = ThreadPoolExecutor(max_queue + MAX_WAITING_THREADS + 1, "knnd-call")
@@ -76,8 +78,9 @@ class Dispatcher:
         the caller.
         """
         admission, job = self.admission, Job()
-        admission.enter()
+        admission.check()
         self._threads.submit(self._work, work, job)
+        admission.queued += 1
         try:
             while (io := await job.asked.get()) is not None:
                 admission.queued -= 1

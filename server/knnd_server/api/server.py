@@ -1,15 +1,19 @@
 """A running server: its ports, when it is ready, and how it drains."""
 
-__lazy_modules__ = ["knnd_server.api.metrics"]
+__lazy_modules__ = [
+    "knnd_server.api.http.app",
+    "knnd_server.api.http.connection",
+    "knnd_server.api.metrics",
+]
 
 import asyncio
 import contextlib
 import functools
 import logging
 import os
+from collections.abc import Awaitable, Callable
 from typing import Any
 
-import grpc
 import uvloop
 
 from knnd.local import ServerOptions
@@ -19,6 +23,8 @@ from knnd_server.api.grpc.inference import inference_handler
 from knnd_server.api.grpc.knn import knn_handler
 from knnd_server.api.grpc.standard import health_handler, reflection_handler
 from knnd_server.api.grpc.transport import Port, listen
+from knnd_server.api.http.app import App, tls_context
+from knnd_server.api.http.connection import Listener
 from knnd_server.api.metrics import Metrics
 from knnd_server.api.owner_socket import open_owner_socket
 from knnd_server.cancellation import Cancellation
@@ -40,7 +46,9 @@ def _loop_of(process: int) -> LoopThread:
 class Server:
     def __init__(self, options: ServerOptions) -> None:
         self._options, self._loop = options, _loop_of(os.getpid())
-        self._listeners: list[grpc.aio.Server] = []
+        self._listeners: list[Callable[[float], Awaitable[None]]] = []
+        """For each port, what drains it within some seconds."""
+        self.http_address: str | None = None
         tls, access = checked_tls(options), Access(options)
         if options.threads is not None:
             POOL.resize(options.threads)
@@ -61,6 +69,8 @@ class Server:
         stack.callback(access.close)
         try:
             await self._open_grpc(tls, access, stack)
+            if options.http_port is not None:
+                await self._open_http(options.http_port, stack)
             if options.metrics_port is not None:
                 admission = self.dispatcher.admission
                 metrics = Metrics(self.service, admission, options.host, options.metrics_port)
@@ -78,6 +88,7 @@ class Server:
     ) -> None:
         options, port = self._options, Port(self.dispatcher, access)
         host = f"[{options.host.strip('[]')}]" if ":" in options.host else options.host
+        access.listening_on(options.port)  # callers may be waiting for it already
         services = knn_handler, inference_handler, health_handler, reflection_handler
         number = await self._listen(
             [each(port) for each in services], f"{host}:{options.port}", tls
@@ -91,9 +102,20 @@ class Server:
             bind = functools.partial(self._listen, [knn_handler(owner)])
             await open_owner_socket(options.directory, bind, stack)
 
+    async def _open_http(self, port: int, stack: contextlib.AsyncExitStack) -> None:
+        options, access = self._options, Access(self._options)
+        stack.callback(access.close)
+        access.listening_on(port)
+        app = App(self.dispatcher, access, options)
+        listener = Listener(app, options.idle_timeout, self.service.memory.limit)
+        port = await listener.open(options.host.strip("[]"), port, tls_context(options))
+        self._listeners.append(listener.drain)
+        access.listening_on(port)
+        self.http_address = f"{self.address.rpartition(':')[0]}:{port}"
+
     async def _listen(self, handlers: list[Any], address: str, tls: TlsFiles | None = None) -> int:
         listener, port = await listen(address, handlers, self._options.idle_timeout, tls)
-        self._listeners.append(listener)
+        self._listeners.append(listener.stop)
         return port
 
     async def _become_ready(self, cancellation: Cancellation) -> None:
@@ -113,7 +135,7 @@ class Server:
     async def _drain(self) -> None:
         self.dispatcher.waits.drain()
         self.dispatcher.readiness.set(False)
-        await asyncio.gather(*(listener.stop(_DRAIN_SECONDS) for listener in self._listeners))
+        await asyncio.gather(*(drain(_DRAIN_SECONDS) for drain in self._listeners))
 
     def stop(self) -> None:
         _log.info("draining")

@@ -11,6 +11,7 @@ from knnd_server.distributed.cluster import Cluster
 from knnd_server.features.base import Encoding
 from knnd_server.models.schema import Schema
 from knnd_server.models.segment import Segment
+from knnd_server.nonblocking import may_block
 from knnd_server.search import PointSet, SearchResult
 from knnd_server.storage import Folder, stem_of
 
@@ -67,6 +68,7 @@ class RemoteSegment(Segment):
     def submit(
         self, queries: PointSet, k: int, allowed: Array | None, recall: float | None
     ) -> Callable[[], SearchResult]:
+        may_block()
         shard, bits = self.shard(), None if allowed is None else np.packbits(allowed)
         future = self._cluster.submit(worker_tasks.search, shard, queries, k, bits, recall)
         return lambda: self._cluster.result(

@@ -12,6 +12,7 @@ from knnd_server.memory import MemoryAccount, in_units
 from knnd_server.models.compaction import Compactor
 from knnd_server.models.model import Model
 from knnd_server.models.persistence import Persistence, Sharding
+from knnd_server.nonblocking import may_block
 from knnd_server.storage import Commit, DataDirectory, FitStore
 
 _log = logging.getLogger(__name__)
@@ -95,6 +96,7 @@ class ModelCache:
         """For brief use. Long work takes the model with `using`."""
         model = self._models.get(name)
         if model is None or model.retired:
+            may_block()
             with self._turn(name):
                 self._require(name)
                 model = self.peek(name) or self._load(name)

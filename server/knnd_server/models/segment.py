@@ -19,6 +19,7 @@ from knnd_server.models.footprint import ROW_BYTES, TAG_BYTES, held_bytes
 from knnd_server.models.lookup import Lookup
 from knnd_server.models.schema import Schema
 from knnd_server.models.tags import Predicate, TagIndex, tag_index
+from knnd_server.nonblocking import may_block
 from knnd_server.search import (
     ANY_DISTANCE,
     Footprint,
@@ -204,6 +205,7 @@ class Segment:
     def _tag_index(self, tag: str) -> TagIndex | None:
         column = (self.rows.tags or {}).get(tag)
         if column is not None and tag not in self._tags:
+            may_block()
             self._tags[tag] = tag_index(column)
         return self._tags.get(tag)
 

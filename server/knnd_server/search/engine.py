@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from knnd.values import Array
+from knnd_server.nonblocking import may_block
 from knnd_server.search.indexes.base import ANY_DISTANCE, EVERY_ROW, Candidates, Index
 from knnd_server.search.kernels.refine import reaches, refine
 from knnd_server.search.points import PointSet, frozen
@@ -94,6 +95,8 @@ class _Search[P: PointSet]:
             width = min(width, self.passing - 1)
         if not self.k < width < self.passing:
             index, width = None, self.k
+        if index and index.own_threads:
+            may_block()
         found = SearchResult(np.empty(shape, np.int64), np.empty(shape))
         # Widths grow geometrically, so even a sea of equal distances costs linear time.
         widths = width, widened, 1 if approximate else widened * _WIDENING

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
 from knnd._data.outputs import merge
@@ -15,7 +16,9 @@ from knnd_server.insight.conformal_cache import ConformalCache
 from knnd_server.limits import MAX_REPLY_BYTES
 from knnd_server.memory import in_units
 from knnd_server.models.catalog import Catalog
+from knnd_server.nonblocking import THIS_THREAD, WouldBlock
 from knnd_server.search import POOL, working_alone
+from knnd_server.service.brief import BriefQueries
 from knnd_server.service.query_plan import QueryPlan
 from knnd_server.service.replies import COPIES, SMALL_REPLY, reserved_for_sending
 from knnd_server.workspace import NO_ROOM, PIECE_BYTES
@@ -30,6 +33,7 @@ class Queries:
         self._memory = catalog.memory
         # Half the cores search. Calls take the others, and batches grow while they wait.
         self._small = Batcher(self._answer_together, lanes=max(POOL.size // 2, 1))
+        self._brief = BriefQueries()
         self._large = threading.Semaphore(_LARGE_AT_ONCE)
 
     def answer(self, request: QueryRequest) -> QueryResponse:
@@ -40,6 +44,26 @@ class Queries:
             return self._small.submit(like, request) or self._answer(request)
         with acquired(self._large):
             return self._answer(request)
+
+    def brief_seconds(self, key: Hashable, request: QueryRequest) -> float | None:
+        """How long a small query should take. None unless it is known to be brief."""
+        if request.points is None or (model := self._catalog.peek(request.model)) is None:
+            return None
+        return self._brief.seconds(key, model.version, count_rows(request.points))
+
+    def answer_at_once(
+        self, key: Hashable, requests: list[QueryRequest]
+    ) -> list[QueryResponse | None]:
+        """For the event loop. None stands for each request that must go to a thread after all."""
+        THIS_THREAD.forbidden = True
+        try:
+            with working_alone():  # a helper thread would not know that it must not block
+                return self._answer_together(key, requests)
+        except WouldBlock:
+            self._brief.forget(key)
+            return [None] * len(requests)
+        finally:
+            THIS_THREAD.forbidden = False
 
     def stream(
         self, first: QueryRequest, requests: Iterable[QueryRequest]
@@ -80,10 +104,17 @@ class Queries:
         return answers[0] if len(answers) == 1 else merge(answers)
 
     def _answer_together(
-        self, _: Hashable, requests: list[QueryRequest]
+        self, key: Hashable, requests: list[QueryRequest]
     ) -> list[QueryResponse | None]:
+        version = self._catalog.get(requests[0].model).version
+        THIS_THREAD.blocked, start = False, time.thread_time()
+        answers: list[QueryResponse | None] = [None] * len(requests)
         if len(requests) == 1:
-            return [self._answer(requests[0])]
-        with working_alone(), shielded(), contextlib.suppress(*NO_ROOM):
-            return merging.together(requests, self._answer)
-        return [None] * len(requests)  # each may fit alone
+            answers = [self._answer(requests[0])]
+        else:
+            with working_alone(), shielded(), contextlib.suppress(*NO_ROOM):  # each may fit alone
+                answers = merging.together(requests, self._answer)
+        if answers[0] is not None and not THIS_THREAD.blocked:
+            rows = sum(count_rows(each.points) for each in requests if each.points is not None)
+            self._brief.record(key, version, rows, time.thread_time() - start)
+        return answers

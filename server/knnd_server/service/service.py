@@ -18,7 +18,7 @@ from knnd_server.models.footprint import saving_bytes
 from knnd_server.models.model import Model, Retired
 from knnd_server.models.tags import checked_predicates
 from knnd_server.models.writes import Write
-from knnd_server.search import working_alone
+from knnd_server.search import Points, working_alone
 from knnd_server.service import fitting
 from knnd_server.service.backup import backup
 from knnd_server.service.failures import raise_plainly, raising_plainly
@@ -79,7 +79,10 @@ class Service:
                         for part in version.parts:
                             part.segment.build_index(version.schema.settings)
                             part.segment.build_lookups()
-                        version.search(version.points(version.live_rows()[:1]).as_queries(), 1)
+                        row = version.points(version.live_rows()[:1]).as_queries()
+                        version.search(row, 1)
+                        if isinstance(row, Points):  # JSON and plain protobuf bring float64
+                            version.search(Points.of(row.values.astype(np.float64), row.metric), 1)
 
     # Models
 

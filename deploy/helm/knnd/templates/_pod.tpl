@@ -36,6 +36,7 @@ spec:
           image: {{ $values.image | quote }}
           command: [knnd, serve]
           args:
+            - --http-port=8080
             - --metrics-port=9464
             {{- if $replica }}
             - --read-only
@@ -70,6 +71,7 @@ spec:
           {{- end }}
           ports:
             - {name: grpc, containerPort: 50051}
+            - {name: http, containerPort: 8080}
             - {name: metrics, containerPort: 9464}
           # Kubernetes' gRPC probes cannot speak TLS, so they use the port that answers only them.
           # A pod is live at once, and ready when its models and kernels are loaded.
@@ -125,6 +127,7 @@ spec:
   selector: {{- include "knnd.labels" . | nindent 4 }}
   ports:
     - {name: grpc, port: 50051, targetPort: grpc}
+    - {name: http, port: 8080, targetPort: http}
 {{- end }}
 
 {{- define "knnd.labels" -}}

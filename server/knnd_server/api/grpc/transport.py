@@ -8,8 +8,8 @@ from typing import Any
 import grpc
 
 from knnd._transport import wire
-from knnd.errors import BY_REASON, REASON_KEY, Error, InvalidInput, Unavailable
-from knnd_server.api.admission import public_error
+from knnd.errors import REASON_KEY, InvalidInput, Unavailable
+from knnd_server.api.admission import public_error, reason
 from knnd_server.api.auth import Access, TlsFiles
 from knnd_server.api.dispatch import Dispatcher
 
@@ -58,11 +58,6 @@ def _caller(context: Any) -> tuple[str, int]:
     """From ipv4:127.0.0.1:5000 or ipv6:%5B::1%5D:5000."""
     host, _, port = context.peer().partition(":")[2].rpartition(":")
     return host.removeprefix("%5B").removesuffix("%5D").strip("[]"), int(port or 0)
-
-
-def reason(error: Error) -> str:
-    """The name of the nearest class that clients know."""
-    return next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in BY_REASON)
 
 
 class Port:

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import numba
 
+from knnd_server.nonblocking import may_block
 from knnd_server.search.kernels.cache import KernelCache
 from knnd_server.search.kernels.isa import ISA
 
@@ -30,6 +31,13 @@ def _compile[Function: Callable[..., Any]](function: Function, **options: Any) -
     compiled = numba.njit(**options)(function)
     with contextlib.suppress(RuntimeError, OSError):  # nowhere to write: compile in each process
         compiled._cache = KernelCache(function)
+    compile_for = compiled.compile
+
+    def compile(signature: Any) -> Any:
+        may_block()  # even loading from the cache waits for the compiler's lock
+        return compile_for(signature)
+
+    compiled.compile = compile
     return cast(Function, compiled)
 
 

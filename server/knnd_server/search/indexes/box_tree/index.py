@@ -7,6 +7,7 @@ import numpy as np
 
 from knnd.values import Array
 from knnd_server.cancellation import check_cancelled
+from knnd_server.nonblocking import may_block
 from knnd_server.search.indexes import base
 from knnd_server.search.indexes.base import Candidates, IndexSpec, IndexState
 from knnd_server.search.indexes.box_tree.kernels import FAN, Tree, arrange, scan_boxes
@@ -63,6 +64,7 @@ class BoxTreeIndex(base.PruningIndex):
             return None
         if not granted(passing * (16 * points.shape[1] + 32)):
             return None
+        may_block()
         runs, lanes = np.nonzero(allowed[rows] & (points[:, 0] < np.inf))
         few = copy.copy(self)
         few._tree = _tree_of(points[runs, :, lanes], rows[runs, lanes], power)

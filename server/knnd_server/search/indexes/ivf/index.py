@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from knnd.values import Array
+from knnd_server.nonblocking import may_block
 from knnd_server.search.indexes import base
 from knnd_server.search.indexes.base import Candidates, IndexSpec, IndexState, SearchParams
 from knnd_server.search.indexes.ivf.build import build_tiles, filtered
@@ -79,6 +80,7 @@ class IvfScanIndex(base.PruningIndex, base.ApproximateIndex):
         row_bytes = self.tiles.codes.nbytes // self.tiles.rows.size + 96
         if queries < _WORTH_FILTERING or not granted(passing * row_bytes):
             return None
+        may_block()
         few = copy.copy(self)
         few.tiles = filtered(self.tiles, allowed)
         return few

@@ -1,0 +1,1 @@
+"""The HTTP and JSON front end: `connection` reads requests, `app` checks them, `routes` answers."""

@@ -1,0 +1,153 @@
+"""The JSON bodies. They check requests, and are the schemas of the OpenAPI description."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Raw, Struct
+
+from knnd.settings import OPTIONS
+
+_SCALARS = {"type": ["number", "string", "boolean", "null"]}
+_ROWS = {
+    "type": "array",
+    "items": {
+        "anyOf": [
+            {"type": "array", "items": _SCALARS},
+            {"type": "object", "additionalProperties": _SCALARS},
+            {"type": "string"},
+        ]
+    },
+}
+Scalar = int | float | str | bool | None
+Rows = Annotated[
+    Raw,
+    Meta(
+        description="Lists of numbers, records or texts. null is a gap, and a date is ISO 8601.",
+        examples=[[[5.1, 3.5]], [{"carat": None, "cut": "Ideal"}], ["some text"]],
+        extra_json_schema=_ROWS,
+    ),
+]
+Ids = Annotated[
+    list[int | str],
+    Meta(description="An integer id can be given as a string, and past 2^53 comes back as one."),
+]
+Where = Annotated[
+    dict[str, Scalar | list[Scalar] | dict[str, Scalar | list[Scalar]]] | None,
+    Meta(
+        description="For each tag: a value, a list of values, or a range.",
+        examples=[{"tenant": "a", "day": {">=": "2025-01-01"}}],
+    ),
+]
+RequestId = Annotated[str, Meta(description="A retry with the same id does not write twice.")]
+
+
+def _option(name: str, **schema: Any) -> Meta:
+    """The service checks the range, so that the error is the library's."""
+    option = OPTIONS[name]
+    return Meta(description=f"{option.help}: {option.expected}.", extra_json_schema=schema or None)
+
+
+class _Request(Struct, forbid_unknown_fields=True):
+    pass
+
+
+class Query(_Request):
+    """Options that are left out are the model's own."""
+
+    rows: Rows
+    k: Annotated[int, _option("k", minimum=1)] | None = None
+    weights: Annotated[str, _option("weights")] | None = None
+    recall: Annotated[float, _option("recall", exclusiveMinimum=0, maximum=1)] | None = None
+    where: Where = None
+
+
+class Upsert(_Request):
+    """Every list has one value for each row."""
+
+    rows: Rows
+    labels: list[Scalar] | None = None
+    targets: list[float | list[float | None] | None] | None = None
+    ids: Ids | None = None
+    tags: dict[str, list[Scalar]] | list[dict[str, Scalar]] | None = None
+    request_id: RequestId = ""
+
+
+class Delete(_Request):
+    ids: Ids
+    request_id: RequestId = ""
+
+
+class Get(_Request):
+    """The points with these ids, or else all that pass `where`, or a sample of those."""
+
+    ids: Ids | None = None
+    where: Where = None
+    sample: Annotated[int, Meta(ge=0, le=2**31)] = 0
+
+
+class Predictions(Struct):
+    predictions: list[Scalar | list[float | None]]
+
+
+class Probabilities(Struct):
+    """For each row, each class's share of the vote."""
+
+    classes: list[Scalar]
+    probabilities: list[list[float]]
+
+
+class Neighbors(Struct, omit_defaults=True):
+    """Rows by neighbours, nearest first."""
+
+    ids: list[Ids]
+    distances: list[list[float | None]]
+    labels: list[list[Scalar]] | None = None
+    targets: list[list[float | list[float]]] | None = None
+
+
+class Upserted(Struct):
+    ids: Ids
+
+
+class Deleted(Struct):
+    """How many of the ids existed."""
+
+    deleted: int
+
+
+class Points(Struct, omit_defaults=True):
+    """As they were given. A sparse row is its `columns` and `values`."""
+
+    rows: list[Any]
+    ids: Ids
+    labels: list[Scalar] | None = None
+    targets: list[float | list[float]] | None = None
+    tags: dict[str, list[Scalar]] | None = None
+
+
+class Model(Struct):
+    """The library's ModelInfo. The fields that are not listed here are as it has them."""
+
+    name: str
+    task: str
+    count: int
+    dimensions: int
+    revision: str
+    settings: dict[str, Any]
+    classes: list[Scalar] | None
+
+
+class Models(Struct):
+    """Without their classes and columns."""
+
+    models: list[Model]
+
+
+class Health(Struct):
+    status: str
+
+
+class Failure(Struct):
+    """`error` is the name of the library's exception."""
+
+    error: str
+    message: str
