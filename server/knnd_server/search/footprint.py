@@ -56,7 +56,7 @@ def _ivf_scan(shape: _Shape, spec: IndexSpec) -> Footprint:
     held = (count + 8 * lists) * (width * 11 // 10 + 40) + 5 * (lists * width + basis)
     training = max(
         shape.sample(min(sizes.PCA_SAMPLE, most), 2) + 24 * basis,
-        min(48 * lists, most, count) * 12 * width,
+        min(48 * lists, most, count) * 4 * width,
     )
     # Training ends before the codes are made. Loading holds them twice.
     return Footprint(held, max(training - held, held, 72 * count + training // 3))
@@ -103,7 +103,7 @@ def _faiss_ivf(shape: _Shape, spec: IndexSpec) -> Footprint:
     lists, code = sizes.faiss_lists(shape.count, spec.size), max(shape.width // 4, 32)
     # Its lists grow by doubling.
     held = (shape.count + 16 * lists) * (code + 8) * 3 // 2 + lists * (4 * shape.width + 4096)
-    training = shape.sample(max(64 * lists, sizes.FAISS_SAMPLE), 3 + shape.itemsize // 4)
+    training = shape.sample(max(64 * lists, sizes.FAISS_SAMPLE), 1)
     return Footprint(held, max(held, training))
 
 

@@ -20,14 +20,16 @@ class Centroids:
         """Each float32 vector's nearest centroid, and its squared distance from it."""
         halves = (0.5 * self.squares).astype(np.float32)
 
-        def nearest(part: slice) -> Array:
+        def nearest(part: slice) -> tuple[Array, Array]:
             scores = matmul.product(vectors[part], self.panels)[:, : len(halves)]
             scores -= halves
-            return np.asarray(scores.argmax(axis=1))
+            labels = scores.argmax(axis=1)
+            gaps = vectors[part, : self.values.shape[1]] - self.values[labels]
+            return labels, np.einsum("ij,ij->i", gaps, gaps)
 
-        labels = np.concatenate(POOL.map_blocks(nearest, len(vectors), most=384, least=96))
-        gaps = vectors[:, : self.values.shape[1]] - self.values[labels]
-        return labels, np.einsum("ij,ij->i", gaps, gaps)
+        found = POOL.map_blocks(nearest, len(vectors), most=384, least=96)
+        labels, squares = map(np.concatenate, zip(*found, strict=True))
+        return labels, squares
 
 
 @kernel
