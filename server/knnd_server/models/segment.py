@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from knnd.settings import Settings
-from knnd.values import Array, Column, Rows
+from knnd.values import Array, Column, Rows, kind_of
 from knnd_server.cancellation import acquired
 from knnd_server.features.base import Encoding
 from knnd_server.models.footprint import ROW_BYTES, TAG_BYTES, held_bytes
@@ -131,7 +131,7 @@ class Segment:
     def longest_text(self) -> int:
         """The length of the longest id or label that is a string."""
         columns = (each for each in (self.rows.ids, self.rows.labels) if each is not None)
-        texts = (each for each in columns if each.dtype == object)
+        texts = (each for each in columns if kind_of(each) == "text")
         return max((max(map(len, each), default=0) for each in texts), default=0)
 
     @property
@@ -189,6 +189,7 @@ class Segment:
     def build_lookups(self) -> None:
         """Those over many strings, which the first caller to need them would wait for."""
         if len(self) >= _SLOW_LOOKUPS:
+            _ = self.longest_text
             if self.rows.ids is not None and self.rows.ids.dtype == object:
                 self.find(self.rows.ids[:0])
             for tag, column in (self.rows.tags or {}).items():
