@@ -103,7 +103,8 @@ def gathered_rows(first: Any, requests: Iterable[Any], room: Reservation, beside
         matrices["targets"] = np.empty((total, targets.shape[1]))
     parts, filled, joined = [], 0, 0
     for part in _checked_rows(first, requests, total):
-        rest = Rows(**vars(part) | dict.fromkeys(matrices, np.empty((len(part), 0))))
+        blanks: dict[str, Any] = dict.fromkeys(matrices, np.empty((len(part), 0)))
+        rest = dataclasses.replace(part, **blanks)
         span, size = slice(filled, filled + len(part)), segment_bytes(rest)
         room.resize(room.size + size + sum(matrix[span].nbytes for matrix in matrices.values()))
         for field, matrix in matrices.items():
