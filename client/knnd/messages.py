@@ -307,7 +307,7 @@ class Suspects:
         return len(self.ids)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rpc:
     """One call of KnnService."""
 

@@ -41,16 +41,21 @@ def rows_of(answer: QueryResponse, rows: slice) -> QueryResponse:
     return QueryResponse(**fields)
 
 
+def _fits(word: str) -> bool:
+    """Fixed-width strings would drop trailing NULs, and pad every cell to the longest."""
+    return len(word) <= _LONGEST_FIXED and not word.endswith("\0")
+
+
 def presented(value: Any) -> Any:
     """Arrays made writable, and strings as NumPy's own, alone or inside a dataclass."""
     if isinstance(value, Coded):
         return presented(value.words).take(value.codes)
     if isinstance(value, np.ndarray):
+        if value.shape == (1,) and isinstance(word := value[0], str) and _fits(word):
+            return np.array([word])
         if value.dtype == object and kind_of(value) == "text":
             words, codes = factorise(value)
-            # Fixed-width strings would drop trailing NULs, and pad every cell to the longest.
-            fixed = all(len(word) <= _LONGEST_FIXED and not word.endswith("\0") for word in words)
-            if fixed and (codes >= 0).all():
+            if all(map(_fits, words)) and (codes >= 0).all():
                 return np.array(words, str).take(codes)
         return value if value.flags.writeable else value.copy()
     if hasattr(value, "__dataclass_fields__"):

@@ -107,10 +107,10 @@ class AsyncRemote:
                 return None
             call = link.stub(sessions.PATH, "stream_stream")(metadata=self._links.metadata)
             session = pool.add(link.channel, call)
-            asyncio.get_running_loop().call_later(pool.life + 1, pool.close_retired)
-        reply = failure = None
+            asyncio.get_running_loop().call_later(pool.life + 1, pool.close_idle)
+        reply, failure, sent_at = None, None, time.monotonic()
         try:
-            async with asyncio.timeout(deadline - time.monotonic()):
+            async with asyncio.timeout(deadline - sent_at):
                 with contextlib.suppress(asyncio.InvalidStateError):  # it has ended: read says why
                     await session.call.write(data)
                 reply = await session.call.read()
@@ -123,7 +123,7 @@ class AsyncRemote:
                 pool.close(session)
         if isinstance(reply, bytes):
             return reply
-        return pool.broken(failure, deadline)  # type: ignore[func-returns-value]
+        return pool.broken(failure, sent_at, deadline)  # type: ignore[func-returns-value]
 
     async def close(self) -> None:
         for link in self._links.all:

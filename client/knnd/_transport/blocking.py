@@ -1,9 +1,10 @@
 """The blocking gRPC transport."""
 
 import math
-import queue
+import os
 import threading
 import time
+import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
@@ -12,10 +13,23 @@ import grpc
 from knnd._transport import merging, sessions
 from knnd._transport.batcher import Batcher
 from knnd._transport.channel import DEFAULT_TIMEOUT, Attempts
+from knnd._transport.direct_stream import DirectStream
 from knnd._transport.links import Endpoint, Link, Links
 from knnd._transport.sessions import SessionPool
 from knnd.errors import Error
 from knnd.messages import BACKUP, QUERY, Rpc
+
+_pools: weakref.WeakSet[SessionPool] = weakref.WeakSet()
+
+
+def _before_fork() -> None:
+    """With gRPC's fork support on, a child waits for every open call of its parent's to end."""
+    for pool in list(_pools):
+        pool.close_idle(retired_only=False)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork)
 
 
 class _BlockingLink(Link):
@@ -53,10 +67,10 @@ class _Watchdog:
         while True:
             wake = (now := time.monotonic()) + self._tick
             for pool in self._pools:
-                pool.close_retired()
+                pool.close_idle()
                 for session in pool.open.copy():
                     if (deadline := session.deadline) <= now:
-                        pool.close(session)
+                        session.call.cancel()
                     else:
                         wake = min(wake, deadline)
             with self._lock:
@@ -71,6 +85,7 @@ class Remote:
         self._links = links = Links(_BlockingLink, endpoint)
         self._batcher = Batcher(self._send_merged, links.lanes)
         pools = [link.sessions for link in links.all]
+        _pools.update(pools)
         self._watchdog = _Watchdog(pools, endpoint.timeout or DEFAULT_TIMEOUT)
 
     def call(self, rpc: Rpc, requests: Iterable[Any]) -> Iterator[Any]:
@@ -80,7 +95,10 @@ class Remote:
         return self._send(rpc, request, start) if reply is None else iter([reply])
 
     def _send_merged(self, _: Hashable, calls: list[tuple[Rpc, Any, float]]) -> list[Any]:
-        requests, (rpc, _, start) = [call[1] for call in calls], calls[0]
+        rpc, request, start = calls[0]
+        if len(calls) == 1:
+            return list(self._send(rpc, request, start))
+        requests = [request for _, request, _ in calls]
         return merging.together(requests, lambda whole: list(self._send(rpc, whole, start)).pop())
 
     def _send(self, rpc: Rpc, request: Any, start: float) -> Iterator[Any]:
@@ -117,26 +135,28 @@ class Remote:
         if (session := pool.take(channel := link.channel)) is None:
             if not pool.has_room:
                 return None
-            outbox, stub = queue.SimpleQueue[Any](), link.stub(sessions.PATH, "stream_stream")
-            call = stub(iter(outbox.get, None), metadata=self._links.metadata)
-            session = pool.add(channel, call, outbox)
+            try:
+                stream = DirectStream(channel, sessions.PATH, self._links.metadata)
+            except (AttributeError, TypeError):
+                pool.supported = False
+                return None
+            session = pool.add(channel, stream)
             self._watchdog.start()
+        sent_at = time.monotonic()
         try:
             session.deadline = deadline
-            session.outbox.put(data)
-            reply: bytes = next(session.call)
+            reply: bytes = session.call.exchange(data)
         except BaseException as failure:
             pool.close(session)
-            if not isinstance(failure, grpc.RpcError | StopIteration):
+            if not isinstance(failure, grpc.RpcError):
                 raise
-            return pool.broken(failure, deadline)  # type: ignore[func-returns-value]
+            return pool.broken(failure, sent_at, deadline)  # type: ignore[func-returns-value]
         session.deadline = math.inf
         pool.idle.append(session)
         return reply
 
     def close(self) -> None:
         for link in self._links.all:
-            for session in link.sessions.open.copy():
-                link.sessions.close(session)
+            link.sessions.close_idle(retired_only=False)
             for channel in link.channels():
                 channel.close()

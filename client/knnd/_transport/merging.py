@@ -25,11 +25,14 @@ def likeness(request: Any) -> Hashable | None:
         return (request.model, signature(request.rows)) if _small(request.rows.points) else None
     if type(request) is not QueryRequest or request.points is None or not _small(request.points):
         return None
-    where = tuple(
-        (c.tag, c.test, signature(c.values), repr(c.values is None or c.values.tolist()))
-        for c in request.where
-    )
-    return tuple((vars(request) | {"points": signature(request.points), "where": where}).values())
+    fields = vars(request).copy()
+    fields["points"] = signature(request.points)
+    if request.where:
+        fields["where"] = tuple(
+            (c.tag, c.test, signature(c.values), repr(c.values is None or c.values.tolist()))
+            for c in request.where
+        )
+    return tuple(fields.values())
 
 
 def joined(requests: list[Any]) -> Any:

@@ -39,6 +39,8 @@ _PLAIN = {
     "time": ("times", ""),
 }
 _PLAIN_TYPES = {"integers": np.int64, "unsigned_integers": np.uint64, "booleans": np.bool_}
+_FIRST_WORD = pb.Tensor(dtype=pb.DATA_TYPE_INT32, shape=[1], data=bytes(4)).SerializeToString()
+_CODED = {"codes", "words"}
 _MAX_AXIS = 2**31
 _MAX_LOSSLESS = 1 << 16  # values; the plain form of more is slow
 
@@ -59,10 +61,12 @@ def _goes_plain(array: Array, form: Form, kept: tuple[Any, ...]) -> bool:
 
 
 def shaped(flat: Array, declared: Any, what: str) -> Array:
-    shape = tuple(declared) or (flat.size,)
+    shape = tuple(declared[:])
+    if shape in ((), (flat.size,)):
+        return flat
     if (
         len(shape) > 3
-        or not all(0 <= n < _MAX_AXIS for n in shape)
+        or not 0 <= min(shape) <= max(shape) < _MAX_AXIS
         or math.prod(shape) != flat.size
     ):
         raise InvalidInput(f"{what} has the shape {show(shape)} but holds {flat.size} values")
@@ -112,12 +116,23 @@ def _write_plain_column(column: Column, message: Any) -> None:
         message.shape.extend(column.shape)
 
 
+def _write_word(word: str, message: Any, form: Form) -> None:
+    if form is Form.PACKED:
+        message.words.append(word)
+        message.codes.MergeFromString(_FIRST_WORD)
+    else:
+        message.strings.append(word)
+
+
 def write_column(column: Column | Coded, message: Any, form: Form = Form.PACKED) -> None:
     if isinstance(column, Coded) and form is Form.PACKED:
         message.words.extend(column.words.tolist())
         write_tensor(column.codes.astype(np.int32, copy=False), message.codes)
         return
     column = spelled(column)
+    if column.shape == (1,) and isinstance(word := column[0], str):  # most often, one row's label
+        _write_word(word, message, form)
+        return
     kind = kind_of(column)
     kept = (object,) if kind == "text" else (np.int64, np.float64, np.bool_)
     if _goes_plain(column, form, kept):
@@ -139,6 +154,8 @@ def write_column(column: Column | Coded, message: Any, form: Form = Form.PACKED)
 
 def read_column(message: Any) -> Column:
     given = {field.name: value for field, value in message.ListFields()}
+    if given.keys() == _CODED and given["codes"].SerializeToString() == _FIRST_WORD:
+        return objects(given["words"][:1])
     forms = given.keys() - {"valid", "words", "shape", "gaps"}
     if len(forms) > 1:
         raise InvalidInput(f"a column takes one form, not {' and '.join(sorted(forms))}")
@@ -251,6 +268,8 @@ def read_points(message: Any) -> Features:
         rows = [np.array(row.values, np.float64) for row in message.rows]
         if len(set(map(len, rows))) > 1:
             raise InvalidInput("the rows of the points differ in length")
+        if len(rows) == 1:
+            return rows[0][None]
         return np.array(rows, np.float64) if rows else np.empty((0, 0))
     if message.rows:
         raise InvalidInput(f"points take one form, not both rows and {form}")

@@ -10,12 +10,14 @@ from typing import Any
 
 from knnd import errors
 from knnd._transport import wire
+from knnd._transport.direct_stream import DirectStream
 from knnd.messages import QueryRequest, QueryResponse
 from knnd.v1 import service_pb2 as pb
 
 PATH = f"/{wire.SERVICE.full_name}/QuerySession"
 LIFE_SECONDS = 10.0
 """Then a session is closed, so that queries follow the connections as servers come and go."""
+_AT_ONCE_SECONDS = 0.25
 _MOST = 64  # to one address; more queries at once go as unary calls
 # A stream stays with one of a dns: name's servers, so several take turns, and each is short-lived.
 _ROTATION, _ROTATING_LIFE_SECONDS = 6, 2.0
@@ -34,8 +36,8 @@ def load(data: bytes) -> QueryResponse:
 
 
 class Session:
-    def __init__(self, channel: Any, call: Any, outbox: Any, life: float) -> None:
-        self.channel, self.call, self.outbox = channel, call, outbox
+    def __init__(self, channel: Any, call: Any, life: float) -> None:
+        self.channel, self.call = channel, call
         self.retires_at = time.monotonic() + life
         self.deadline = math.inf
         """Of the query that it is carrying."""
@@ -55,8 +57,8 @@ class SessionPool:
     def has_room(self) -> bool:
         return self.supported and len(self.open) < _MOST
 
-    def add(self, channel: Any, call: Any, outbox: Any = None) -> Session:
-        self.open.add(session := Session(channel, call, outbox, self.life))
+    def add(self, channel: Any, call: Any) -> Session:
+        self.open.add(session := Session(channel, call, self.life))
         return session
 
     def take(self, channel: Any) -> Session | None:
@@ -73,26 +75,28 @@ class SessionPool:
         return None
 
     def close(self, session: Session) -> None:
+        """For whoever has taken the session."""
         self.open.discard(session)
         session.call.cancel()
-        if session.outbox is not None:
-            session.outbox.put(None)
+        if isinstance(session.call, DirectStream):
+            session.call.release()
 
-    def close_retired(self) -> None:
+    def close_idle(self, retired_only: bool = True) -> None:
         for session in self.idle.copy():
-            if time.monotonic() >= session.retires_at:
+            if time.monotonic() >= session.retires_at or not retired_only:
                 try:
                     self.idle.remove(session)
                 except (ValueError, IndexError, RuntimeError):  # it, or another, was just taken
                     continue
                 self.close(session)
 
-    def broken(self, failure: Any, deadline: float) -> None:
+    def broken(self, failure: Any, sent_at: float, deadline: float) -> None:
         """Raises what a failed stream means for its query, unless a unary call should find out."""
         if time.monotonic() >= deadline:
             raise TimeoutError
         status = failure.code().name if hasattr(failure, "code") else ""
-        if status == "UNAVAILABLE":
+        # A stream that broke while it was idle fails at once, and says nothing of its server now.
+        if status == "UNAVAILABLE" and time.monotonic() - sent_at > _AT_ONCE_SECONDS:
             raise failure
         if status == "UNIMPLEMENTED":  # an older server
             self.supported = False

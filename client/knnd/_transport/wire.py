@@ -23,6 +23,7 @@ UNARY_FORMS = {"Upsert": UPSERT_POINTS, "Delete": DELETE_POINTS}
 """Methods that are another call with one request."""
 _LARGE = 1 << 17  # bytes
 _LENGTH_DELIMITED = 2
+_SCALARS = str, int, float, bytes
 
 _PACKED: dict[str, tuple[Callable[[Any, Any, Form], None], Callable[[Any], Any]]] = {
     "Tensor": (packing.write_tensor, packing.read_tensor),
@@ -41,11 +42,11 @@ def write(value: Any, message: Any, form: Form = Form.PACKED) -> None:
     for name, item in (value if isinstance(value, dict) else vars(value)).items():
         if item is None:
             continue
-        if isinstance(item, str | int | float | bytes):
+        if isinstance(item, _SCALARS):
             setattr(message, name, item)
         elif not isinstance(item, tuple):
             write(item, getattr(message, name), form)
-        elif item and dataclasses.is_dataclass(item[0]):
+        elif item and not isinstance(item[0], _SCALARS) and dataclasses.is_dataclass(item[0]):
             for each in item:
                 write(each, getattr(message, name).add(), form)
         elif item:
@@ -53,27 +54,37 @@ def write(value: Any, message: Any, form: Form = Form.PACKED) -> None:
 
 
 @functools.cache
-def _field_kinds(kind: type) -> dict[str, type]:
-    """The dataclass that each field holds, alone, in a tuple or beside None. Otherwise dict."""
-    return {
-        name: next(filter(dataclasses.is_dataclass, (hint, *typing.get_args(hint))), dict)  # type: ignore[misc]
-        for name, hint in typing.get_type_hints(kind).items()
-    }
+def _fields(descriptor: Any, kind: type) -> dict[Any, tuple[str, Callable[[Any], Any] | None]]:
+    """For each field of a message: its name, and what reads it if it holds messages."""
+    hints, fields = typing.get_type_hints(kind), {}
+    for field in descriptor.fields:
+        reader: Callable[[Any], Any] | None = None
+        if field.message_type is not None and field.message_type.name in _PACKED:
+            reader = _PACKED[field.message_type.name][1]
+        elif field.message_type is not None:
+            # The dataclass that it holds, alone, in a tuple or beside None. Otherwise a dict.
+            hint = hints.get(field.name)
+            held: Any = next(filter(dataclasses.is_dataclass, (hint, *typing.get_args(hint))), dict)
+            reader = functools.partial(_read_nested, held)
+        fields[field] = field.name, reader
+    return fields
+
+
+def _read_nested(kind: type, item: Any) -> Any:
+    if hasattr(item, "ListFields"):
+        return read(item, kind)
+    return tuple(read(each, kind) for each in item)
 
 
 def read(message: Any, kind: type) -> Any:
     """A dataclass, or a dict, of the fields that are set."""
-    if packed := _PACKED.get(message.DESCRIPTOR.name):
-        return packed[1](message)
-    kinds, found = _field_kinds(kind), {}
+    fields, found = _fields(message.DESCRIPTOR, kind), {}
     for field, item in message.ListFields():
-        name = field.name
-        if field.message_type is None:
-            found[name] = item if isinstance(item, str | int | float | bytes) else tuple(item)
-        elif hasattr(item, "ListFields"):
-            found[name] = read(item, kinds[name])
+        name, reader = fields[field]
+        if reader is not None:
+            found[name] = reader(item)
         else:
-            found[name] = tuple(read(each, kinds[name]) for each in item)
+            found[name] = item if isinstance(item, _SCALARS) else tuple(item[:])
     try:
         return kind(**found)
     except TypeError:

@@ -122,6 +122,7 @@ class _Queries:
 
     def __init__(self, port: Port) -> None:
         self._port, self._dispatcher, self._route = port, port.dispatcher, wire.route(QUERY)
+        self._classes: dict[tuple[str, Form], bytes] = {}
 
     async def unary(self, context: Any) -> bytes:
         data, form = await self._port.first(context), _asked_form(context)[0]
@@ -129,7 +130,7 @@ class _Queries:
         if len(data) <= MAX_INLINE_BYTES:
             query = self._route.request.parse(data)
             if answer := await self._dispatcher.inline.answer(wire.read(query, QueryRequest)):
-                return dump(answer, form or packing.form_of(query) or Form.PLAIN)
+                return self._dump_brief(answer, form or packing.form_of(query) or Form.PLAIN)
 
         def work(job: Job) -> bytes:
             with self._dispatcher.messages.hold(DECODING_COPIES * len(data)):
@@ -137,6 +138,17 @@ class _Queries:
             return _held_until_sent(reply, self._dispatcher, job)
 
         return await self._dispatcher.run(work)
+
+    def _dump_brief(self, answer: QueryResponse, form: Form) -> bytes:
+        """Most callers send no `classes_key`, so the classes are serialised once and appended."""
+        dump = self._route.response.dump
+        if answer.classes is None:
+            return dump(answer, form)
+        if (classes := self._classes.get(key := (answer.classes_key, form))) is None:
+            if sum(map(len, self._classes.values())) > _REPLY_BYTES:
+                self._classes.clear()
+            classes = self._classes[key] = dump({"classes": answer.classes}, form)
+        return dump(vars(answer) | {"classes": None}, form) + classes
 
     def _answer(self, query: Any, form: Form | None, dump: Callable[[Any, Form], bytes]) -> bytes:
         (answer,) = self._dispatcher.service.call(QUERY, [wire.read(query, QueryRequest)])
