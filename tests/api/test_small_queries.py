@@ -3,7 +3,12 @@
 import asyncio
 import contextlib
 import json
+import signal
+import socket
+import subprocess
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -222,3 +227,66 @@ def test_queries_that_arrive_together_are_one_batch_and_fail_alone(server, remot
         assert together(range(8)) == list(range(8))
         assert searches == [(True, 1), (True, 7)]
         assert together([0, 1, 2, 1e308, 4, 5, 6, 7]) == [0, 1, 2, "InvalidInput", 4, 5, 6, 7]
+
+
+def test_a_session_that_broke_while_idle_costs_no_retry(server, remote):
+    remote.fit("m", [[0]], labels=["a"])
+    port, pairs = int(server.address.rpartition(":")[2]), []
+
+    def pump(source, target):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                target.sendall(data)
+
+    def relay(listener):
+        with contextlib.suppress(OSError):
+            while True:
+                pairs.append(
+                    ends := (listener.accept()[0], socket.create_connection(("127.0.0.1", port)))
+                )
+                for way in (ends, ends[::-1]):
+                    threading.Thread(target=pump, args=way, daemon=True).start()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=relay, args=[listener], daemon=True).start()
+        with knnd.connect(f"127.0.0.1:{listener.getsockname()[1]}", retries=0) as client:
+            model = client.model("m")
+            assert model.predict([[0]]) == ["a"]
+            for end in pairs[0]:
+                end.shutdown(socket.SHUT_RDWR)
+            time.sleep(0.2)
+            assert model.predict([[0]]) == ["a"] and len(pairs) == 2
+        listener.shutdown(socket.SHUT_RDWR)
+    for ends in pairs:
+        for end in ends:
+            end.close()
+
+
+INTERRUPTED = """
+import os, signal, sys, knnd
+signal.signal(signal.SIGINT, signal.default_int_handler)
+model = knnd.connect(sys.argv[1]).model("m")
+try:
+    model.predict([[-1]])
+except KeyboardInterrupt:
+    sys.stdin.read()
+print(model.predict([[7]]).item(), flush=True)
+if (child := os.fork()) == 0:
+    signal.alarm(30)
+    print(knnd.connect(sys.argv[1]).model("m").predict([[8]]).item(), flush=True)
+    os._exit(0)
+os.waitpid(child, 0)
+print(model.predict([[9]]).item())  # and it exits with the session open
+"""
+
+
+def test_a_client_outlives_ctrl_c_and_a_fork(server, remote, searches):
+    remote.fit("m", LINE, targets=LINE[:, 0], k=1).predict([[1]])
+    searches.clear()
+    command = [sys.executable, "-W", "ignore", "-c", INTERRUPTED, server.address]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as caller:
+        eventually(lambda: searches and server.dispatcher.admission.queued == 1)
+        caller.send_signal(signal.SIGINT)
+        eventually(lambda: server.dispatcher.admission.queued == 0, 10)
+        assert caller.communicate(timeout=60)[0].split() == [b"7.0", b"8.0", b"9.0"]
+    assert caller.returncode == 0
