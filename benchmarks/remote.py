@@ -62,7 +62,7 @@ def empty_handler():
 
 @contextlib.contextmanager
 def redis_with(data, folder):
-    """A vector set with Redis's defaults: HNSW over 8-bit codes, by cosine. It is kept in `folder`."""
+    """A vector set with Redis's defaults: HNSW over 8-bit codes, by cosine. Kept in `folder`."""
     port = free_port()
     flags = "--bind", "127.0.0.1", "--port", str(port), "--dir", folder, "--save", ""
     with subprocess.Popen(["redis-server", *flags], stdout=subprocess.DEVNULL) as process:
@@ -157,11 +157,15 @@ def latencies(data, queries, model, addresses, http, database, effort, rounds):
             "an empty unary grpcio call": lambda row: empty(b""),
             "knnd's Python client": lambda row: model.predict(row[None], recall=RECALL),
             "a plain unary call": plain,
-            "Redis VSIM": lambda row: database.execute_command(*similar(data.name, row, "EF", effort)),
+            "Redis VSIM": lambda row: database.execute_command(
+                *similar(data.name, row, "EF", effort)
+            ),
             "HTTP": lambda row: http.ask("predict", row, RECALL),
             "HTTP, the request already encoded": lambda row: http.send(written[row.tobytes()]),
             "HTTP, neighbours": lambda row: http.ask("neighbors", row, RECALL),
-            "Redis's full scan": lambda row: database.execute_command(*similar(data.name, row, "TRUTH")),
+            "Redis's full scan": lambda row: database.execute_command(
+                *similar(data.name, row, "TRUTH")
+            ),
             "HTTP, exact": lambda row: http.ask("predict", row, 1.0),
         },
         queries,
@@ -179,7 +183,8 @@ def wrk_rate(port, requests, seconds):
         script = Path(scratch, "requests.lua")
         listed = ",\n".join(json.dumps(request.decode()) for request in requests)
         script.write_text(
-            f"local all, at = {{{listed}}}, 0\nrequest = function() at = at % #all + 1 return all[at] end"
+            f"local all, at = {{{listed}}}, 0\n"
+            "request = function() at = at % #all + 1 return all[at] end"
         )
         flags = "-t1", f"-c{CALLERS}", f"-d{seconds}s", "-s", script, f"http://127.0.0.1:{port}"
         said = subprocess.check_output(["wrk", *flags], text=True)
@@ -261,7 +266,9 @@ def rates(data, queries, addresses, ports, effort, rounds, seconds=2):
         "plain unary calls": unary("knnd", [plain_query(q).SerializeToString() for q in queries]),
     }
     turns = [[run() for run in contenders.values()] for _ in range(rounds)]
-    table = Table(f"{CALLERS} connections on {data.name}", "calls", "a second", "against its baseline")
+    table = Table(
+        f"{CALLERS} connections on {data.name}", "calls", "a second", "against its baseline"
+    )
     for name, rate in zip(contenders, np.median(turns, axis=0).tolist(), strict=True):
         if name.startswith(("an empty", "Redis")):
             baseline = rate

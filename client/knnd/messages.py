@@ -11,6 +11,9 @@ from typing import Any, Protocol
 from knnd.settings import OPTIONS, Settings
 from knnd.values import Array, Column, Features, Rows
 
+RANDOM_ID = "knnd-random-"
+"""Starts the library's own request ids. None is ever reused, so a server need not check."""
+
 
 @dataclass(frozen=True)
 class ColumnInfo:

@@ -50,7 +50,7 @@ def _ragged(reply: QueryResponse) -> list[Within]:
 
 
 def request_id() -> str:
-    return secrets.token_hex(12)
+    return m.RANDOM_ID + secrets.token_hex(12)
 
 
 class BaseModel:
@@ -69,6 +69,7 @@ class BaseModel:
     def __init__(self, run: Callable[[Call[Any]], Any], info: ModelInfo) -> None:
         self._run = run
         self.name, self._k = info.name, info.settings.k
+        self._columns = [column.name for column in info.columns if column.kind != "ignored"]
         self.revision = info.revision
         """The revision of the data that gave the latest reply."""
         self.condensation: m.Condensation | None = None
@@ -94,7 +95,7 @@ class BaseModel:
         extras = {name: _plain(name, options.pop(name)) for name in _EXTRAS if name in options}
         for name in options.keys() - {"k", "weights", "recall"}:
             raise InvalidInput(f"a query takes k, weights, recall and where, not {name!r}")
-        points, (key, classes) = inputs.as_features(Q), self._classes
+        points, (key, classes) = inputs.as_features(Q, self._columns), self._classes
         request = m.QueryRequest(
             self.name, points, outputs, where=where, classes_key=key, **checked(options), **extras
         )
@@ -208,7 +209,9 @@ class BaseModel:
         baselines
             Whether to try scikit-learn's other learners too, on one split.
         """
-        rows = None if X is None else inputs.as_rows(X, labels=labels, targets=targets)
+        rows = (
+            None if X is None else inputs.as_rows(X, self._columns, labels=labels, targets=targets)
+        )
         request = m.EvaluateRequest(self.name, rows, len(rows or ()), int(max_k), bool(baselines))
         return single(m.EVALUATE, request, presented)
 
@@ -218,7 +221,9 @@ class BaseModel:
 
         None restores leave-one-out.
         """
-        rows = None if X is None else inputs.as_rows(X, labels=labels, targets=targets)
+        rows = (
+            None if X is None else inputs.as_rows(X, self._columns, labels=labels, targets=targets)
+        )
         return single(
             m.CALIBRATE, m.CalibrateRequest(self.name, rows, len(rows or ())), lambda _: None
         )
@@ -277,7 +282,7 @@ class BaseModel:
 
         An overwritten point keeps the tags that are not named here. None clears one.
         """
-        rows = inputs.as_rows(X, labels=labels, targets=targets, ids=ids, tags=tags)
+        rows = inputs.as_rows(X, self._columns, labels=labels, targets=targets, ids=ids, tags=tags)
 
         def finish(reply: m.UpsertPointsResponse) -> Array:
             if rows.ids is not None:

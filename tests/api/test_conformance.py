@@ -106,6 +106,9 @@ REFUSED = [
     ("array", "get", {"ids": [99]}, "NotFound"),
     ("array", "delete", {"ids": ["a"]}, "InvalidInput"),
     ("table", "predict", {"rows": [{"size": 1}]}, "InvalidInput"),
+    ("table", "predict", {"rows": [RECORD, {"siz": 9, "cut": "x", "on": None}]}, "InvalidInput"),
+    ("table", "upsert", {"rows": [RECORD, {}], "targets": [1, 2]}, "InvalidInput"),
+    ("array", "predict", {"rows": [[1, "2"]]}, "InvalidInput"),
     ("tagged", "predict", {"rows": [[0]]}, "InvalidInput"),
     ("tagged", "neighbors", {"rows": [[0]], "where": {"absent": 1}}, "InvalidInput"),
     ("tagged", "neighbors", {"rows": [[0]], "where": {"s": {"~": "a"}}}, "InvalidInput"),
@@ -209,6 +212,20 @@ def test_answers(run, name, calls):
 @pytest.mark.parametrize(("name", "action", "body", "error"), REFUSED)
 def test_errors(run, name, action, body, error):
     assert run(name, [(action, body)])[0]["error"] == error
+
+
+def test_a_record_has_the_same_answer_in_a_batch_as_alone(run):
+    rows = [RECORD, {"SIZE": 9, "Cut": "y", "On": RECORD["on"], "note": "x"}, RECORD | {"Size": 9}]
+    batches = [rows, *([row] for row in rows)]
+    together, *alone = run("table", [("neighbors", {"rows": each, "k": 3}) for each in batches])
+    assert together["distances"] == [each["distances"][0] for each in alone]
+
+
+def test_a_fit_takes_keys_in_any_letter_case_for_one_column(client):
+    model = client.fit("m", [{"mass": 1, "a": 0, "A": 5}, {"Mass": 2, "A": 6}, {"MASS ": 3}])
+    points = model.get().points
+    assert list(points) == ["mass", "a", "A"] and points["mass"].tolist() == [1, 2, 3]
+    assert points["A"][:2].tolist() == [5, 6]
 
 
 def test_an_empty_model(run):

@@ -89,6 +89,14 @@ def test_models_and_health(http):
         ("%0D%0A%FF/predict", ROW, {}, 400, "model name"),
         ("m/guess", ROW, {}, 404, "/openapi.json"),
         ("m", ROW, {}, 405, "takes GET"),
+        ("m", ROW, {}, 405, "`knnd fit`"),
+        ("new/fit", ROW, {}, 404, "`knnd fit`"),
+        ("new/upsert", ROW, {}, 404, "`knnd fit`"),
+        ("m/drop", b"{}", {}, 404, "`knnd drop`"),
+        ("m/delete", b"{}", {}, 400, "`knnd drop`"),
+        ("m/predict", b'{"rows": [["1"]]}', {}, 400, "string '1' in row 0"),
+        ("m/predict", b'{"rows": [1, 2]}', {}, 400, "write [[1, 2]]"),
+        ("m/predict", b'{"X": [[1]]}', {}, 400, "fields are rows, k, weights"),
         ("m/predict", b"", {}, 400, "cannot be read"),
         ("m/predict", b'{"rows": [[NaN]]}', {}, 400, "cannot be read"),
         ("m/predict", b'{"rows": [[1e999]]}', {}, 400, "out of range"),
@@ -152,9 +160,23 @@ def test_unsigned_labels_and_sparse_rows(http, remote):
     }
 
 
-def test_a_retried_upsert_is_applied_once(http):
+def test_a_retried_upsert_is_applied_once_and_its_id_serves_no_other_write(http):
     body = {"rows": [[5]], "labels": ["x"], "request_id": "once"}
     assert [http.post("m/upsert", body)[1] for _ in range(2)] == [{"ids": [2]}] * 2
+    for path, other in (
+        ("m/upsert", body | {"rows": [[6]]}),
+        ("m/delete", {"ids": [0], "request_id": "once"}),
+    ):
+        status, reply = http.post(path, other)
+        assert status == 400 and "'once' was used for a different" in reply["message"]
+    assert http.post("m/get", {})[1]["rows"] == [[0], [9], [5]]
+
+
+def test_an_overwrite_does_not_clear_a_tag_that_only_other_rows_name(http):
+    body = {"rows": [[1], [2]], "labels": ["x", "y"], "tags": [{"a": 1}, {"b": 2}]}
+    assert http.post("m/upsert", body) == (200, {"ids": [2, 3]})
+    status, reply = http.post("m/upsert", body | {"ids": [3, 2]})
+    assert status == 400 and "row 0 lacks the tag 'b'" in reply["message"]
 
 
 def test_named_hosts_and_origins_can_be_allowed(fitted):

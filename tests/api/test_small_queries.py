@@ -103,12 +103,13 @@ def test_each_query_has_its_own_deadline(server, remote, connect, searches):
 
 
 def test_a_session_that_the_server_ends_costs_no_retry(serve, connect):
-    server = serve(idle_timeout=0.2)
+    server = serve(idle_timeout=0.5)
     with knnd.connect(server.address) as client:
         client.fit("m", [[0]], labels=["a"])
     model = connect(server.address, retries=0)
     for _ in range(2):
-        assert model.predict([[0]]) == ["a"]
+        # The first may find its session ended, and go as a unary call.
+        assert [model.predict([[0]]).item() for _ in range(2)] == ["a", "a"]
         eventually(lambda: waiting_sessions(server) == 1)
         eventually(lambda: waiting_sessions(server) == 0)
 

@@ -59,6 +59,16 @@ def test_the_life_of_a_model(run):
     ]
 
 
+def test_upsert_finds_the_tags_and_asks_for_the_ids(run):
+    Path("a.csv").write_text("key,x,tenant,year\n1,0,a,2024\n2,1,b,2025\n")
+    run("fit", "m", "a.csv", "--ids", "key", "--tags", "tenant,year")
+    more = b"key,x,Tenant,shop\n3,5,007,s\n"
+    with pytest.raises(knnd.InvalidInput, match="--ids"):
+        run("upsert", "m", "-", stdin=more)
+    run("upsert", "m", "-", "--ids", "key", "--tags", "shop", stdin=more)
+    assert run("get", "m", 3).out == "id,x,tenant,year,shop\n3,5,007,,s\n"
+
+
 def test_flags_read_variables(run, iris, monkeypatch):
     monkeypatch.setenv("KNND_K", "3")
     assert len(run("neighbors", "iris", "iris.csv").rows[0]) == 9

@@ -2,11 +2,12 @@
 
 import datetime
 import numbers
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
+from knnd._data.records import aligned
 from knnd.errors import InvalidInput, show
 from knnd.messages import Condition
 from knnd.values import TIME, Array, Column, Features, Rows, Sparse, Table, kind_of, objects
@@ -129,8 +130,8 @@ def as_table(value: Any, what: str) -> Table | None:
     return table
 
 
-def as_features(value: Any) -> Features:
-    """Points in any accepted form."""
+def as_features(value: Any, columns: Collection[str] = ()) -> Features:
+    """Points in any accepted form. `columns` are those of the model that they are for."""
     if type(value) is np.ndarray and value.ndim == 2 and value.dtype == np.float32:
         return value
     if isinstance(value, Sparse):
@@ -139,7 +140,7 @@ def as_features(value: Any) -> Features:
         matrix = value.tocsr(copy=True)
         matrix.sum_duplicates()  # which sorts each row too
         return Sparse(matrix.indptr, matrix.indices, _as_array(matrix.data, "X"), matrix.shape[1])
-    if (table := as_table(value, "the table")) is not None:
+    if (table := as_table(aligned(value, columns), "the table")) is not None:
         # A pandas frame made from an array numbers its columns, and they are not names.
         unnamed = type(getattr(value, "columns", None)).__name__ == "RangeIndex"
         if not (unnamed and table and all(c.dtype.kind in "biuf" for c in table.values())):
@@ -150,6 +151,11 @@ def as_features(value: Any) -> Features:
     if array.ndim == 1:
         if kind_of(column := as_column(array, "the points")) == "text":
             return column
+        if isinstance(value, list | tuple):
+            raise InvalidInput(
+                f"a flat list of {array.size} numbers is ambiguous: write [[1, 2]] for one point, "
+                "or [[1], [2]] for points with one column"
+            )
         raise InvalidInput(
             f"a one-dimensional array of {array.size} numbers is ambiguous: pass [X] or "
             "X.reshape(1, -1) for one point, or X.reshape(-1, 1) for points with one column"
@@ -159,10 +165,10 @@ def as_features(value: Any) -> Features:
         raise InvalidInput(f"points must be rows by columns, not of the shape {array.shape}{hint}")
     if array.dtype.kind in "biuf":
         return array
-    columns = [as_column(array[:, at], f"column {at}") for at in range(array.shape[1])]
-    if any(kind_of(column) in ("text", "time") for column in columns):
-        return {str(at): column for at, column in enumerate(columns)}
-    return np.column_stack([column.astype(np.float64) for column in columns])
+    cells = [as_column(array[:, at], f"column {at}") for at in range(array.shape[1])]
+    if any(kind_of(column) in ("text", "time") for column in cells):
+        return {str(at): column for at, column in enumerate(cells)}
+    return np.column_stack([column.astype(np.float64) for column in cells])
 
 
 def as_targets(value: Any, what: str) -> Array:
@@ -187,10 +193,10 @@ def as_tags(value: Any, what: str) -> Table | None:
 _READERS = {"labels": as_column, "targets": as_targets, "ids": as_column, "tags": as_tags}
 
 
-def as_rows(points: Any, **values: Any) -> Rows:
+def as_rows(points: Any, columns: Collection[str] = (), /, **values: Any) -> Rows:
     """From points, and any other fields of `Rows`."""
     read: Any = {name: _READERS[name](v, name) for name, v in values.items() if v is not None}
-    rows = Rows(as_features(points), **read)
+    rows = Rows(as_features(points, columns), **read)
     rows.check_lengths()
     return rows
 

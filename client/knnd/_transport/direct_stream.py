@@ -8,7 +8,7 @@ layer, opening one fails, and queries go as unary calls.
 from typing import Any
 
 import grpc
-from grpc._cython import cygrpc
+from grpc._cython import cygrpc  # type: ignore[attr-defined]
 
 _CORE: Any = cygrpc
 _CODES = {code.value[0]: code for code in grpc.StatusCode}

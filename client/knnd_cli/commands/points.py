@@ -34,7 +34,7 @@ def upsert(name: Name, file: File, roles: Roles, form: FileForm, connection: Con
     """Add a file's rows to a model, or overwrite those whose ids exist. All are added, or none."""
     with (
         connection.model(name) as model,
-        read_rows(file, form, roles, model.info()) as (points, given),
+        read_rows(file, form, roles, model.info(), stored=True) as (points, given),
         progress("Writing"),
     ):
         ids = model.upsert(points, **given)

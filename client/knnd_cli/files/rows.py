@@ -100,6 +100,13 @@ def _answer_columns(
     return (found[0], []) if info.task == "classification" else (None, list(filter(None, found)))
 
 
+def _tag_columns(source: Source, roles: Roles, known: Collection[str]) -> dict[str, str]:
+    """For each tag, its column: the model's own tags under their names, and any others named."""
+    found = {tag: match_name(tag, source.names) for tag in known}
+    tags = {tag: name for tag, name in found.items() if name == tag or (name and name not in known)}
+    return tags | {name: name for name in find_all(source, roles.tags) if name not in tags.values()}
+
+
 @contextlib.contextmanager
 def read_rows(
     name: str,
@@ -108,19 +115,22 @@ def read_rows(
     info: knnd.ModelInfo | None,
     options: dict[str, Any] | None = None,
     answers_optional: bool = False,
+    stored: bool = False,
 ) -> Iterator[tuple[Features, dict[str, Any]]]:
     """A whole file as points, and the keyword arguments that go with them, for a model or a new
     one.
 
     For a new one, `options` are its settings, whose column names are resolved in place. A refusal
-    raised within the block gets the file's own line number.
+    raised within the block gets the file's own line number. Rows to be `stored` in a model bring
+    whichever of its tags the file has.
     """
     options = {} if options is None else options
     expected = [*roles.named(), *(model_columns(info) + list(info.answer_names) if info else ())]
-    with open_source(name, form, expected) as source:
+    known_tags = info.tags if info and stored else ()
+    with open_source(name, form, [*expected, *known_tags]) as source:
         label, targets = _answer_columns(source, roles, info, answers_optional)
-        ids, tags = roles.ids and source.find(roles.ids), find_all(source, roles.tags)
-        taken = [*filter(None, [label, ids]), *targets, *tags]
+        ids, tags = roles.ids and source.find(roles.ids), _tag_columns(source, roles, known_tags)
+        taken = [*filter(None, [label, ids]), *targets, *tags.values()]
         if info:
             kinds = feature_kinds(source, info, taken)
         else:
@@ -144,7 +154,7 @@ def read_rows(
         if ids:
             given["ids"] = cells.required(cells.exact(ids, (info and info.id_kind) or None), ids)
         if tags:
-            given["tags"] = {tag: _tag(cells, tag, info) for tag in tags}
+            given["tags"] = {tag: _tag(cells, column, tag, info) for tag, column in tags.items()}
         if info is None:
             options["answer_names"] = [label] if label else targets
         cells.refuse_total_row()
@@ -154,6 +164,8 @@ def read_rows(
         try:
             yield points, given
         except knnd.InvalidInput as refusal:
+            if str(refusal).endswith("must give ids"):
+                raise source.refusal(f"{refusal}; name their column with --ids") from None
             raise cells.located(refusal) from None
 
 
@@ -163,8 +175,8 @@ def _label_kind(info: knnd.ModelInfo | None) -> str | None:
     return "text" if info.classes.dtype.kind == "U" else kind_of(info.classes)
 
 
-def _tag(cells: Fields, name: str, info: knnd.ModelInfo | None) -> Column:
-    kind = dict(zip(info.tags, info.tag_kinds, strict=True)).get(name) if info else None
+def _tag(cells: Fields, name: str, tag: str, info: knnd.ModelInfo | None) -> Column:
+    kind = dict(zip(info.tags, info.tag_kinds, strict=True)).get(tag) if info else None
     column = cells.exact(name, kind or None)
     if kind or kind_of(column) != "text" or not cells.source.textual:
         return column

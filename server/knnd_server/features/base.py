@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from knnd.errors import show
 from knnd.messages import ColumnInfo
 from knnd.values import Array, Features, Sparse
 from knnd_server.features.lexicon import Lexicon
@@ -64,6 +65,11 @@ class Encoding(ABC):
 def form_of(features: Features) -> str:
     """For messages."""
     if isinstance(features, dict):
+        if list(features) == list(map(str, range(len(features)))):  # they were given as lists
+            for name, column in features.items():
+                for row, cell in enumerate(column if column.dtype == object else ()):
+                    if isinstance(cell, str):
+                        return f"lists with the string {show(cell)} in row {row}, column {name}"
         return "named columns"
     if isinstance(features, Sparse):
         return "a sparse matrix"

@@ -3,15 +3,16 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from knnd.errors import AlreadyExists, Damaged, Error, show
+from knnd.errors import AlreadyExists, Damaged, Error, InvalidInput, show
 from knnd.messages import ModelInfo
 from knnd_server.cancellation import check_cancelled
 from knnd_server.models.cache import ModelCache
 from knnd_server.models.compaction import due_merge
 from knnd_server.models.model import Model
 from knnd_server.models.persistence import Persistence
+from knnd_server.models.retries import fit_receipt, reused
 from knnd_server.models.schema import settings_from_record
 from knnd_server.models.segment_files import write_segment
 from knnd_server.models.version import Version
@@ -55,13 +56,18 @@ class Catalog(ModelCache):
             **manifest.summary,
         )
 
-    def earlier_fit(self, name: str, request_id: str, replace: bool) -> Model | None:
+    def earlier_fit(
+        self, name: str, request_id: str, replace: bool, fingerprint: Callable[[], int | None]
+    ) -> Model | None:
         """The model that this very request made, if it is a retry. Refuses a name that is taken."""
         if not self.exists(name):
             return None
         if self.directory and request_id:
             with contextlib.suppress(Damaged):
-                if self._store(name).manifest.request_id == request_id:
+                kept = self._store(name).manifest.request_id
+                if kept == request_id or kept[8:] == f"\0{request_id}":
+                    if kept not in (request_id, fit_receipt(request_id, fingerprint())):
+                        raise InvalidInput(reused(request_id))
                     (model := self.get(name)).checkpoint()  # the first try may have failed to flush
                     return model
         if not replace:
@@ -78,10 +84,19 @@ class Catalog(ModelCache):
             yield Persistence(store, self.sharding)
 
     def publish(
-        self, name: str, version: Version, draft: Persistence | None, replace: bool
+        self,
+        name: str,
+        version: Version,
+        draft: Persistence | None,
+        replace: bool,
+        fingerprint: int | None = None,
     ) -> Model:
         """Indexes and stores a new fit, and only then swaps it in."""
         version = dataclasses.replace(version, fit=draft.store.fit if draft else new_fit_id())
+        request_id = draft.store.manifest.request_id if draft else ""
+        if draft:
+            receipt = fit_receipt(request_id, fingerprint)
+            draft.store.manifest = dataclasses.replace(draft.store.manifest, request_id=receipt)
         for part in version.parts:
             part.segment.build_index(version.schema.settings)
             part.segment.build_lookups()
@@ -105,8 +120,7 @@ class Catalog(ModelCache):
                     self._remove_other_fits(name, version.fit)
                 return model
         # A rival came first. It may have been our own retry.
-        request_id = draft.store.manifest.request_id if draft else ""
-        return self.earlier_fit(name, request_id, replace) or self.get(name)
+        return self.earlier_fit(name, request_id, replace, lambda: fingerprint) or self.get(name)
 
     def _paused(self, name: str) -> contextlib.AbstractContextManager[bool]:
         return model.paused() if (model := self.peek(name)) else contextlib.nullcontext(True)

@@ -17,6 +17,7 @@ from knnd_server.models.erasure import erased
 from knnd_server.models.footprint import MODEL_BYTES, held_bytes, merge_bytes
 from knnd_server.models.persistence import Persistence
 from knnd_server.models.recall_monitor import RecallMonitor
+from knnd_server.models.retries import fingerprint_key, reused
 from knnd_server.models.segment import Segment
 from knnd_server.models.segment_files import write_segment
 from knnd_server.models.version import Part, Version
@@ -117,21 +118,26 @@ class Model:
     def _commit(self, writes: list[Write]) -> list[None]:
         with self._writing:
             self._check_live()
-            named = [write.request_id for write in writes if write.request_id]
+            named = [key for write in writes for key in write.receipts()]
             done = self.saved.store.log.receipts(named) if self.saved else {}
             # A retry can arrive while its first try is still waiting.
             fresh = {w.request_id or w: w for w in writes if w.request_id not in done}
             change = apply(self.version, list(fresh.values()), self.merging)
             if change:
                 if self.saved:
-                    applied = (w for w in fresh.values() if w.request_id and not w.refusal)
-                    self.saved.commit(change, {write.request_id: write.result for write in applied})
+                    kept = {key: v for w in fresh.values() for key, v in w.receipts().items()}
+                    self.saved.commit(change, kept)
                 self.swap(change.version)
                 self.written_at = time.monotonic()
         for write in writes:
-            first = fresh.get(write.request_id or write)
-            write.result = first.result if first else done[write.request_id]
-            write.refusal = first.refusal if first else ""
+            if first := fresh.get(write.request_id or write):
+                write.result, write.refusal = first.result, first.refusal
+                fingerprint = first.fingerprint
+            else:  # release 0.1.0 kept no fingerprints
+                write.result = done[write.request_id]
+                fingerprint = done.get(fingerprint_key(write.request_id), write.fingerprint)
+            if fingerprint != write.fingerprint:
+                write.refusal = reused(write.request_id)
         return [None] * len(writes)
 
     def hold_out(self, rows: Rows | None) -> None:

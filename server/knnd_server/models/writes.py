@@ -11,6 +11,7 @@ from knnd.errors import InvalidInput
 from knnd.values import Array, Column, Rows, signature
 from knnd_server.features.column_values import sorted_set
 from knnd_server.limits import MAX_POINTS
+from knnd_server.models.retries import Fingerprint, fingerprint_key
 from knnd_server.models.schema import COUNTED, Schema
 from knnd_server.models.segment import TAIL_ROWS, Segment
 from knnd_server.models.version import Part, Version
@@ -27,6 +28,17 @@ class Write:
     result: int | None = None
     """The first id that knnd chose, or how many points were deleted."""
     refusal: str = ""
+
+    def __post_init__(self) -> None:
+        self.fingerprint = Fingerprint(self.request_id, self.rows, self.ids).value
+
+    def receipts(self) -> dict[str, int | None]:
+        """What the log keeps, to answer a retry."""
+        if self.refusal or not self.request_id:
+            return {}
+        if self.fingerprint is None:
+            return {self.request_id: self.result}
+        return {self.request_id: self.result, fingerprint_key(self.request_id): self.fingerprint}
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from knnd_server.models.cache import check_name
 from knnd_server.models.catalog import Catalog
 from knnd_server.models.footprint import saving_bytes
 from knnd_server.models.model import Model, Retired
+from knnd_server.models.retries import Fingerprint
 from knnd_server.models.tags import checked_predicates
 from knnd_server.models.writes import Write
 from knnd_server.search import Points, working_alone
@@ -25,7 +26,7 @@ from knnd_server.service.failures import raise_plainly, raising_plainly
 from knnd_server.service.insight import Insight
 from knnd_server.service.jobs import Jobs
 from knnd_server.service.queries import Queries
-from knnd_server.service.uploads import first_of, gathered_ids, gathered_rows, pieces_of
+from knnd_server.service.uploads import first_of, gathered_ids, gathered_rows, pass_over, pieces_of
 from knnd_server.workspace import Workspace, beyond_a_piece
 
 _READ_BYTES = 2 << 20
@@ -91,7 +92,14 @@ class Service:
         options, sharding = checked(first.settings), self.catalog.sharding
         if options.get("shards", 1) > 1 and sharding is None:
             raise InvalidInput("shards need a server that was started with --dask")
-        if earlier := self.catalog.earlier_fit(name, first.request_id, first.replace):
+        content = Fingerprint(first.request_id, options)
+        stream = content.of_rows(stream)
+
+        def read_through() -> int | None:
+            pass_over(first, stream)
+            return content.value
+
+        if earlier := self.catalog.earlier_fit(name, first.request_id, first.replace, read_through):
             return m.ModelResponse(earlier.describe())
         with self.catalog.draft(name, first.request_id) as draft, contextlib.ExitStack() as stack:
             room = stack.enter_context(self.memory.reserve(0))
@@ -106,14 +114,17 @@ class Service:
                     if options.get("tune"):
                         version = fitting.tuned(version, options, room)
                 fitting.make_room(version, room)
-            model = self.catalog.publish(name, version, draft, first.replace)
+            model = self.catalog.publish(name, version, draft, first.replace, content.value)
         return m.ModelResponse(model.describe())
 
     def copy_model(self, request: m.CopyModelRequest) -> m.CopyModelResponse:
         check_name(name := request.model)
         options = fitting.copy_options(request.settings)
         with self.catalog.using(request.source) as source:
-            if earlier := self.catalog.earlier_fit(name, request.request_id, request.replace):
+            content = Fingerprint(request.request_id, request).value
+            if earlier := self.catalog.earlier_fit(
+                name, request.request_id, request.replace, lambda: content
+            ):
                 return m.CopyModelResponse(earlier.describe())
             with (
                 self._jobs.turn(source.version.size, request.condense),
@@ -123,7 +134,7 @@ class Service:
                 with Workspace(self.memory):
                     version, report = fitting.copied(source.version, options, request.condense)
                 fitting.make_room(version, room)
-                model = self.catalog.publish(name, version, draft, request.replace)
+                model = self.catalog.publish(name, version, draft, request.replace, content)
         return m.CopyModelResponse(model.describe(), report)
 
     def get_model(self, request: m.ModelRequest) -> m.ModelResponse:

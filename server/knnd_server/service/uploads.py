@@ -117,6 +117,12 @@ def gathered_rows(first: Any, requests: Iterable[Any], room: Reservation, beside
         )
 
 
+def pass_over(first: Any, requests: Iterable[Any]) -> None:
+    """Reads an upload to its end, and keeps none of it."""
+    for _ in _checked_rows(first, requests, _total(first, first.rows)):
+        pass
+
+
 def pieces_of(first: Any, requests: Iterable[Any], room: Reservation) -> Iterator[Rows]:
     """An upload's rows as they come, for a model that keeps their points elsewhere."""
     for part in _checked_rows(first, requests, _total(first, first.rows)):

@@ -33,6 +33,7 @@ _PREFLIGHT = (
     b"access-control-allow-methods: GET, POST\r\naccess-control-max-age: 600\r\n"
     b"access-control-allow-headers: authorization, content-type\r\n"
 )
+_ELSEWHERE = "Models are fitted and dropped with `knnd fit` and `knnd drop`, the library or gRPC"
 # The first that fits an error gives its status and headers.
 _STATUSES: dict[type[Exception], tuple[int, bytes]] = {
     Idle: (408, b""),
@@ -119,12 +120,14 @@ class App:
             self._check_access(headers, connection, writes=route is not None and route.rpc.writes)
             if route is None and target.path != openapi.DESCRIPTION:
                 raise NotFound(
-                    f"there is no route {show(target.path)}; {openapi.DESCRIPTION} lists them"
+                    f"there is no route {show(target.path)}; {openapi.DESCRIPTION} lists them. "
+                    + _ELSEWHERE
                 )
         allowed = (b"POST",) if route and route.body else (b"GET", b"HEAD")
         if method not in allowed:
             allow = b"allow: %b\r\n" % b", ".join(allowed)
-            raise Refusal(405, f"this route takes {allowed[0].decode()}", allow)
+            hint = f". {_ELSEWHERE}" if route and method not in (b"GET", b"HEAD") else ""
+            raise Refusal(405, f"this route takes {allowed[0].decode()}{hint}", allow)
         # A web page can send a form or plain text anywhere, without the browser asking first.
         media_type = headers.get(b"content-type", b"").partition(b";")[0].strip().lower()
         if method == b"POST" and (
@@ -208,7 +211,10 @@ class App:
         service, messages = self._dispatcher.service, self._dispatcher.messages
         data = b"".join(parts)
         parts.clear()
-        schema = service.catalog.get(name).version.schema if route.body else None
+        try:
+            schema = service.catalog.get(name).version.schema if route.body else None
+        except NotFound as absent:
+            raise NotFound(f"{absent}. {_ELSEWHERE}") if route.rpc.writes else absent from None
         with messages.hold(decoded_size(data)):
             request = _read(route, name, data, schema)
             del data
@@ -222,6 +228,14 @@ def _read(route: Route, name: str, data: bytes, schema: Any) -> Any:
         return route.read(name, route.body and _decoder(route.body).decode(data), schema)
     except RecursionError:
         raise InvalidInput("the body is nested too deeply") from None
+    except msgspec.ValidationError as error:
+        hint = ""
+        if route.body and str(error).startswith(("Object contains unknown", "Object missing")):
+            hint = (
+                f"; its fields are {', '.join(f.name for f in msgspec.structs.fields(route.body))}"
+            )
+            hint += f". {_ELSEWHERE}" if route.body is bodies.Delete else ""
+        raise InvalidInput(f"the body cannot be read: {str(error)[:300]}{hint}") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InvalidInput(f"the body cannot be read: {str(error)[:300]}") from None
 

@@ -37,7 +37,10 @@ Where = Annotated[
         examples=[{"tenant": "a", "day": {">=": "2025-01-01"}}],
     ),
 ]
-RequestId = Annotated[str, Meta(description="A retry with the same id does not write twice.")]
+RequestId = Annotated[
+    str,
+    Meta(description="A retry with the same id does not write twice. Another write is refused it."),
+]
 
 
 def _option(name: str, **schema: Any) -> Meta:

@@ -10,10 +10,10 @@ import numpy as np
 from knnd import messages as m
 from knnd._data import inputs
 from knnd._data.json_values import write_rows, write_values
-from knnd._data.names import match_name
-from knnd.values import Column, Features, Rows, kind_of
+from knnd.errors import InvalidInput, show_all
+from knnd.values import Column, Rows, kind_of
 from knnd_server.api.http import bodies
-from knnd_server.api.http.values import iso_dates, read_rows, read_values
+from knnd_server.api.http.values import read_rows, read_values
 from knnd_server.models.schema import COUNTED, Schema
 
 MODELS = "/v1/models"
@@ -42,16 +42,6 @@ def _conditions(where: dict[str, Any] | None, schema: Schema) -> tuple[m.Conditi
     return inputs.as_conditions({tag: typed(tag, v) for tag, v in where.items()}) if where else ()
 
 
-def _rows(body: bodies.Query | bodies.Upsert, schema: Schema) -> Features:
-    """A date can be ISO 8601, whatever form the model's dates were fitted in."""
-    points = read_rows(body.rows)
-    if isinstance(points, dict):
-        for column in schema.encoding.describe():
-            if column.kind == "date" and (name := match_name(column.name, points)) is not None:
-                points[name] = iso_dates(points[name])
-    return points
-
-
 def _ids(ids: list[Any] | None, schema: Schema) -> Column | None:
     kind = "integer" if schema.id_kind == COUNTED else schema.id_kind
     return None if ids is None else inputs.as_column(read_values(ids, kind, "ids"), "ids")
@@ -59,7 +49,7 @@ def _ids(ids: list[Any] | None, schema: Schema) -> Column | None:
 
 def _query(output: m.Output) -> Callable[[str, bodies.Query, Schema], m.QueryRequest]:
     def read(name: str, body: bodies.Query, schema: Schema) -> m.QueryRequest:
-        points, where = _rows(body, schema), _conditions(body.where, schema)
+        points, where = read_rows(body.rows, schema.encoding), _conditions(body.where, schema)
         k, weights, recall = body.k, body.weights, body.recall
         return m.QueryRequest(name, points, (output,), k, weights, where, recall=recall)
 
@@ -73,12 +63,19 @@ def _upsert(name: str, body: bodies.Upsert, schema: Schema) -> m.UpsertPointsReq
     tags: Any = body.tags
     if isinstance(tags, list):
         names = dict.fromkeys(tag for record in tags for tag in record)
+        for row, record in enumerate(tags if body.ids is not None else ()):
+            # In a column it would be null, which clears a tag that an overwrite should keep.
+            if absent := [tag for tag in names if tag not in record]:
+                raise InvalidInput(
+                    f"row {row} lacks the tag {show_all(absent)}, which other rows give; with ids, "
+                    "every row must name the same tags, and null clears one"
+                )
         tags = {tag: [record.get(tag) for record in tags] for tag in names}
     if tags is not None:
         kinds = schema.tag_kinds
         tags = {t: read_values(cells, kinds.get(t, ""), f"tag {t!r}") for t, cells in tags.items()}
     rows = inputs.as_rows(
-        _rows(body, schema),
+        read_rows(body.rows, schema.encoding),
         labels=labels,
         targets=body.targets,
         ids=_ids(body.ids, schema),

@@ -9,9 +9,11 @@ import numpy as np
 
 from knnd._data import inputs
 from knnd._data.json_values import MAX_SAFE_INTEGER
+from knnd._data.names import match_name
 from knnd._data.times import from_iso
 from knnd.errors import InvalidInput
 from knnd.values import Column, Features, objects
+from knnd_server.features.base import Encoding
 
 _DECIMAL = re.compile(r"-?[0-9]{1,20}")
 _ISO_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
@@ -25,7 +27,7 @@ def decoded_size(body: bytes) -> int:
     return 3 * len(body) + 40 * body.count(b",") + 160 * (body.count(b"[") + body.count(b"{"))
 
 
-def read_rows(raw: msgspec.Raw) -> Features:
+def read_rows(raw: msgspec.Raw, encoding: Encoding) -> Features:
     """Lists of numbers, records or texts."""
     with contextlib.suppress(ValueError):  # anything but even lists of numbers goes the long way
         if len(raw) > _AT_ONCE_BYTES:  # a row at a time, so that other threads get their turn
@@ -40,7 +42,13 @@ def read_rows(raw: msgspec.Raw) -> Features:
         raise InvalidInput("rows must be a list of lists, of records or of texts")
     if rows and all(isinstance(row, list) for row in rows) and _has_only_numbers(rows):
         return np.array(rows, np.float64)  # a null is NaN, which is a gap
-    return inputs.as_features(rows)
+    columns = [column for column in encoding.describe() if column.kind != "ignored"]
+    points = inputs.as_features(rows, [column.name for column in columns])
+    if isinstance(points, dict):  # a date can be ISO 8601, whatever form the model was fitted on
+        for column in columns:
+            if column.kind == "date" and (name := match_name(column.name, points)) is not None:
+                points[name] = _iso_dates(points[name])
+    return points
 
 
 def _has_only_numbers(rows: list[list[Any]]) -> bool:
@@ -52,7 +60,7 @@ def _is_small(cell: Any) -> bool:
     return type(cell) is int and abs(cell) <= MAX_SAFE_INTEGER
 
 
-def iso_dates(column: Column) -> Column:
+def _iso_dates(column: Column) -> Column:
     """As times if every string is an ISO date. Otherwise as it is, for the model's own form."""
     cells = column.tolist()
     if column.dtype == object and all(c is None or _ISO_DATE.match(str(c)) for c in cells):
