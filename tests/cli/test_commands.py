@@ -50,7 +50,7 @@ def test_the_life_of_a_model(run):
     run("upsert", "m", "-", "--ids", "key", stdin=b"key,x,y\nk1,5,99\n")
     assert "1 of 2" in run("delete", "m", "k2", "k9").out
     run("compact", "m")
-    assert run("get", "m").out == "id,x,tenant,year,y\nk3,2,a,2026,12\nk1,5,,,99\n"
+    assert run("get", "m").out == "id,x,tenant,year,y\nk3,2,a,2026,12\nk1,5,a,2024,99\n"
     run("backup", "copy")
     run("drop", "m")
     assert json.loads(run("info", "m", "--json", "--data-dir", "copy").out)["classes"] == [
