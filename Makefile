@@ -38,6 +38,9 @@ protos: .venv/.dev
 
 .venv/.installed: .venv/.python-$(OLDEST) pyproject.toml constraints.txt
 	$(INSTALL) --editable .
+	@# On the path itself, or from the folder above a clone named knnd, `import knnd` finds the clone.
+	printf '%s\n' "$(CURDIR)/client" "$(CURDIR)/server" > "$$($(BIN)/python -c \
+		'import site; print(site.getsitepackages()[0])')/knnd-sources.pth"
 	$(BIN)/python -m compileall -q client server
 	touch $@
 

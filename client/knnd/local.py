@@ -49,6 +49,8 @@ class ServerOptions:
     http_port: int | None = None
     allow_hosts: tuple[str, ...] = ()
     allow_origins: tuple[str, ...] = ()
+    warm_fits: bool = False
+    """Whether a fit ends with a search, which compiles what queries will need."""
 
 
 class RunningServer(Protocol):

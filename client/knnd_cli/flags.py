@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import shlex
 import typing
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ Replace = Annotated[bool, typer.Option("--replace", help="Swap out a model of th
 DataDir = Annotated[
     Path | None, typer.Option(help="Where models are kept. Default: your user data directory.")
 ]
+_ELSEWHERE = "--data-dir or --server names another place"
 
 
 def flag(help: str, panel: str | None = None, *names: str, **options: Any) -> Any:
@@ -56,14 +58,34 @@ class Connection:
         tls = knnd.Tls(self.tls_ca, self.client_cert, self.client_key) if secured else False
         return {"token": self.token, "tls": tls, "timeout": self.timeout}
 
+    @property
+    def is_absent(self) -> bool:
+        """Whether it names a data directory that has not been made."""
+        return not (self.server or data_directory(self.data_dir).exists())
+
     @contextlib.contextmanager
-    def open(self) -> Iterator[knnd.Client]:
+    def open(self, create: bool = False) -> Iterator[knnd.Client]:
+        """Only with `create` is a data directory made. Errors say where the command looked."""
+        directory = data_directory(self.data_dir)
+        if self.is_absent and not create:
+            raise knnd.NotFound(f"there is no data directory {directory}; {_ELSEWHERE}")
         if self.server:
             client = knnd.connect(self.server, **self.remote_options)
         else:
-            client = knnd.embedded(data_directory(self.data_dir), wait=self.timeout or 3600)
+            client = knnd.embedded(directory, wait=self.timeout or 3600)
         with client:
-            yield client
+            try:
+                yield client
+            except knnd.NotFound as error:
+                if not str(error).startswith("there is no model"):
+                    raise
+                place = f"at {self.server}" if self.server else f"in {directory}"
+                hint = "" if self.server or self.data_dir else f"; {_ELSEWHERE}"
+                raise knnd.NotFound(f"{error} {place}{hint}") from None
+            except knnd.Damaged as error:
+                flags = ["--server", self.server] if self.server else ["--data-dir", str(directory)]
+                text = str(error).replace("--data-dir DIRECTORY", shlex.join(flags))
+                raise knnd.Damaged(text) from None
 
     @contextlib.contextmanager
     def model(self, name: str) -> Iterator[knnd.Model]:

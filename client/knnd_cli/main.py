@@ -66,6 +66,7 @@ def run() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     (handler := logging.StreamHandler()).setFormatter(_Printable("knnd: %(message)s"))
     logging.basicConfig(handlers=[handler])
+    logging.getLogger("knnd_server.service.compile_notice").setLevel(logging.INFO)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its failures reach us as errors anyway
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that clean-up runs
     try:

@@ -22,7 +22,7 @@ from knnd_server.cancellation import check_cancelled
 from knnd_server.models.version import Version
 from knnd_server.nonblocking import THIS_THREAD, WouldBlock, may_block
 from knnd_server.search.kernels.jit import kernel
-from knnd_server.service import brief
+from knnd_server.service import brief, compile_notice
 from processes import Http, eventually
 
 LINE = np.arange(300.0)[:, None]
@@ -193,6 +193,20 @@ def test_a_query_that_would_block_moves_to_a_thread(server, remote, searches):
         stuck = threads.submit(hasty.model("m").predict, [[-1]])
         eventually(lambda: searches[-2:] == [(True, 1), (False, 1)])
         assert model.info().count == 300 and not stuck.done()
+
+
+def test_compiling_is_logged_and_a_fit_waits_for_it(serve, caplog, monkeypatch):
+    new_kernel, search = (
+        kernel(eval("lambda x: x + 1", {"__name__": "knnd_server.search"})),
+        Version.search,
+    )
+    monkeypatch.setattr(compile_notice, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(Version, "search", lambda *given: new_kernel(1) and search(*given))
+    with knnd.connect(serve(warm_fits=True).address) as client, caplog.at_level("INFO"):
+        model = client.fit("m", [[0]], labels=["a"])
+        assert new_kernel.signatures and "compiling kernels" in caplog.text
+        caplog.clear()
+        assert model.predict([[0]]) == ["a"] and "compiling" not in caplog.text
 
 
 def test_a_kernel_is_never_compiled_on_the_loop(monkeypatch):

@@ -210,6 +210,7 @@ def test_a_long_reply_fits_a_client_with_the_default_limits(call, remote):
 @pytest.mark.parametrize("order", "CF")
 def test_a_large_matrix_is_sent_as_protobuf_itself_would_send_it(dtype, order):
     points = np.random.default_rng(0).integers(3, size=(3000, 50)).astype(dtype, order)
+    points[-1, -1] = np.array(-1).astype(dtype)  # or a query would go as bytes
     query = messages.QueryRequest("m", points, k=3)
     rows = Rows(points=points, ids=np.arange(3000))
     for rpc, request in (
@@ -221,6 +222,34 @@ def test_a_large_matrix_is_sent_as_protobuf_itself_would_send_it(dtype, order):
         received = codec.parse(codec.dump(request))
         wire.write(request, expected := type(received)())
         assert received == expected
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64])
+def test_only_queries_that_hold_bytes_travel_as_bytes(dtype):
+    def received(rpc, request):
+        codec = wire.route(rpc).request
+        return codec.load(codec.dump(request))
+
+    points = np.random.default_rng(0).integers(256, size=(1000, 50)).astype(dtype)
+    sent = received(messages.STREAM_QUERY, messages.QueryRequest("m", points)).points
+    assert sent.dtype == np.uint8 and np.array_equal(sent, points)
+    upsert = messages.UpsertPointsRequest("m", Rows(points))
+    assert received(messages.UPSERT_POINTS, upsert).rows.points.dtype == dtype
+    for odd in (256, -1) if dtype is np.int64 else (256, -1, 0.5, np.nan, np.inf):
+        points[-1, -1] = odd
+        sent = received(messages.STREAM_QUERY, messages.QueryRequest("m", points)).points
+        assert sent.tobytes() == points.tobytes()
+
+
+@pytest.mark.parametrize("options", [{}, {"metric": "cosine"}, {"scale": "standard"}])
+def test_queries_that_travel_as_bytes_get_the_same_answers(client, remote, options):
+    random = np.random.default_rng(0)
+    queries = random.integers(4, size=(700, 50)).astype(np.float64)
+    queries[queries == 0] = -0.0
+    points = np.vstack([queries[:50], random.normal(size=(50, 50))])
+    here, there = (way.fit("m", points, **options).neighbors(queries) for way in (client, remote))
+    assert here.ids.tolist() == there.ids.tolist()
+    assert here.distances.tobytes() == there.distances.tobytes()
 
 
 def test_an_oversized_row_is_invalid_rather_than_overload(remote):

@@ -1,4 +1,5 @@
 import json
+import shlex
 import subprocess
 from html.parser import HTMLParser
 from pathlib import Path
@@ -168,7 +169,33 @@ def test_a_refusal_is_one_line_and_a_failing_status(tmp_path):
     done = subprocess.run(
         command("info", "absent", "--data-dir", tmp_path), capture_output=True, text=True
     )
-    assert (done.returncode, done.stderr) == (1, "knnd: there is no model named 'absent'\n")
+    assert done.returncode == 1
+    assert done.stderr == f"knnd: there is no model named 'absent' in {tmp_path}\n"
+
+
+@pytest.mark.parametrize(
+    "arguments", [("recover", "m"), ("get", "m"), ("backup", "b"), ("models",)]
+)
+def test_only_a_fit_makes_a_data_directory(run, tmp_path, arguments):
+    with pytest.raises(knnd.NotFound, match=f"no data directory {tmp_path}/data"):
+        run(*arguments)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_hint_to_recover_can_be_run_and_one_model_restored(run, tmp_path):
+    for name in ("m", "m-2"):
+        run("fit", name, "-", stdin=b"x\n0\n1\n")
+    run("backup", "copy")
+    (folder,) = (path for path in tmp_path.glob("data/models/m-????????.*") if path.is_dir())
+    (folder / "log.sqlite").write_bytes(b"damage" * 1000)
+    with pytest.raises(knnd.Damaged) as damage:
+        run("get", "m")
+    hint = shlex.split(str(damage.value).split("`")[1])
+    assert hint == ["knnd", "recover", "m", "--data-dir", str(tmp_path / "data")]
+    assert "2 points" in run(*hint[1:]).out
+    run("drop", "m")
+    subprocess.run("cp -a copy/models/m-????????.* data/models/", shell=True, check=True)
+    assert len(run("get", "m").rows) == len(run("get", "m-2").rows) == 2
 
 
 def test_demo(run):

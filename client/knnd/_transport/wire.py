@@ -13,8 +13,9 @@ from google.protobuf.wrappers_pb2 import UInt64Value
 from knnd._transport import packing
 from knnd._transport.packing import Form
 from knnd.errors import InvalidInput
-from knnd.messages import DELETE_POINTS, UPSERT_POINTS, Rpc
+from knnd.messages import DELETE_POINTS, UPSERT_POINTS, QueryRequest, Rpc
 from knnd.v1 import service_pb2
+from knnd.values import Array
 
 SERVICE = service_pb2.DESCRIPTOR.services_by_name["KnnService"]
 MAX_MESSAGE_BYTES = 64 << 20
@@ -105,6 +106,17 @@ def _holds_large_matrix(request: Any) -> bool:
     return isinstance(points, np.ndarray) and points.nbytes > _LARGE and points.dtype != object
 
 
+def _narrowed(queries: Array) -> Array:
+    """Pixels and descriptors are often bytes held as floats, and as bytes they travel quicker."""
+    if queries.itemsize == 1:
+        return queries
+    with np.errstate(invalid="ignore"):
+        for part in (queries[:1], queries):
+            if not np.array_equal(narrow := part.astype(np.uint8), part):
+                return queries
+    return narrow
+
+
 def _field(message: Any, name: str, runs: list[Any]) -> list[Any]:
     """Some runs of bytes, after the tag and the length that make them one field of a message."""
     tag = message.DESCRIPTOR.fields_by_name[name].number << 3 | _LENGTH_DELIMITED
@@ -136,6 +148,8 @@ class Codec:
     def dump(self, value: Any, form: Form = Form.PACKED) -> bytes:
         message = self.message()
         if form is Form.PACKED and _holds_large_matrix(value):
+            if isinstance(value, QueryRequest) and isinstance(value.points, np.ndarray):
+                value = dataclasses.replace(value, points=_narrowed(value.points))
             runs = _runs(value, getattr(message, self.inner) if self.inner else message)
             return b"".join(_field(message, self.inner, runs) if self.inner else runs)
         write(value, getattr(message, self.inner) if self.inner else message, form)

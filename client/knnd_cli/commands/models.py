@@ -66,7 +66,7 @@ def fit(
     start, options = time.perf_counter(), dict(vars(flags))
     with (
         read_rows(file, form, roles, None, options) as (points, given),
-        connection.open() as client,
+        connection.open(create=True) as client,
         progress("Tuning" if flags.tune else "Fitting"),
     ):
         info = client.fit(name, points, replace=replace, **given, **options).info()
@@ -76,8 +76,10 @@ def fit(
 
 def models(connection: Connection, as_json: AsJson = False) -> None:
     """List the models."""
-    with connection.open() as client:
-        listed = client.models()
+    listed = []
+    if connection.data_dir or not connection.is_absent:  # a new user's own directory has none
+        with connection.open() as client:
+            listed = client.models()
     if as_json:
         print_json(listed)
     else:

@@ -134,6 +134,7 @@ def serve(
         http_port,
         tuple(listed(allow_host)),
         tuple(listed(allow_origin)),
+        warm_fits=True,
     )
     runtime().own_this_process()
     server = runtime().start_server(options)
@@ -170,11 +171,7 @@ def demo() -> None:
     tested, token = np.arange(len(points)) % 5 == 0, secrets.token_hex(16)
     server = runtime().start_server(ServerOptions(None, port=0, tokens=(token,)))
     try:
-        print(
-            f"Started a server on {server.address}. The first run compiles its kernels, which "
-            "takes about 25 s.",
-            flush=True,
-        )
+        print(f"Started a server on {server.address}.", flush=True)
         with knnd.connect(server.address, token=token, timeout=600) as client:
             with progress("Fitting"):
                 model = client.fit("digits", points[~tested], labels=labels[~tested], k=3)

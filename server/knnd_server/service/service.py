@@ -11,6 +11,7 @@ from knnd import messages as m
 from knnd.errors import Error, InvalidInput, NotFound, ReadOnly, show_all
 from knnd.settings import checked
 from knnd_server.cancellation import check_cancelled
+from knnd_server.features.arrays import ArrayEncoding
 from knnd_server.insight import validation
 from knnd_server.models.cache import check_name
 from knnd_server.models.catalog import Catalog
@@ -19,9 +20,10 @@ from knnd_server.models.model import Model, Retired
 from knnd_server.models.retries import Fingerprint
 from knnd_server.models.tags import checked_predicates
 from knnd_server.models.writes import Write
-from knnd_server.search import Points, working_alone
+from knnd_server.search import working_alone
 from knnd_server.service import fitting
 from knnd_server.service.backup import backup
+from knnd_server.service.compile_notice import log_compilations
 from knnd_server.service.failures import raise_plainly, raising_plainly
 from knnd_server.service.insight import Insight
 from knnd_server.service.jobs import Jobs
@@ -36,7 +38,9 @@ _SMALL_WRITE = 1 << 16  # bytes; its index is not worth estimating
 class Service:
     """Each method takes a call's requests and yields its replies."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, warms_fits: bool = False) -> None:
+        log_compilations()
+        self._warms_fits = warms_fits
         self.catalog, self.memory = catalog, catalog.memory
         self.queries, self._jobs = Queries(catalog), Jobs()
         self.query, self.stream_query = self.queries.answer, self.queries.stream
@@ -75,15 +79,24 @@ class Service:
             check_cancelled()
             with contextlib.suppress(Error):  # its callers will hear of it
                 if model := self.catalog.preload(name):
-                    with model.in_use(), Workspace(self.memory):
-                        version = model.version
-                        for part in version.parts:
-                            part.segment.build_index(version.schema.settings)
-                            part.segment.build_lookups()
-                        row = version.points(version.live_rows()[:1]).as_queries()
-                        version.search(row, 1)
-                        if isinstance(row, Points):  # JSON and plain protobuf bring float64
-                            version.search(Points.of(row.values.astype(np.float64), row.metric), 1)
+                    self._warm(model)
+
+    def _warm(self, model: Model) -> None:
+        with model.in_use(), Workspace(self.memory):
+            version = model.version
+            for part in version.parts:
+                part.segment.build_index(version.schema.settings)
+                part.segment.build_lookups()
+            version.search(version.points(version.live_rows()[:1]).as_queries(), 1)
+            if isinstance(encoding := version.schema.encoding, ArrayEncoding):
+                for dtype in (np.float32, np.float64):  # callers may send either
+                    version.search(encoding.encode(np.ones((1, encoding.width), dtype), 0), 1)
+
+    def _warm_after_fit(self, model: Model) -> None:
+        """So that it is the fit that waits for any kernel to be compiled, and not a query."""
+        if self._warms_fits and not model.shards:
+            with contextlib.suppress(Error):  # it is fitted, and its callers will hear of it
+                self._warm(model)
 
     # Models
 
@@ -115,6 +128,7 @@ class Service:
                         version = fitting.tuned(version, options, room)
                 fitting.make_room(version, room)
             model = self.catalog.publish(name, version, draft, first.replace, content.value)
+        self._warm_after_fit(model)
         return m.ModelResponse(model.describe())
 
     def copy_model(self, request: m.CopyModelRequest) -> m.CopyModelResponse:
@@ -135,6 +149,7 @@ class Service:
                     version, report = fitting.copied(source.version, options, request.condense)
                 fitting.make_room(version, room)
                 model = self.catalog.publish(name, version, draft, request.replace, content)
+        self._warm_after_fit(model)
         return m.CopyModelResponse(model.describe(), report)
 
     def get_model(self, request: m.ModelRequest) -> m.ModelResponse:

@@ -79,7 +79,7 @@ class FitStore:
         if damage:
             raise Damaged(
                 f"{damage}; restore a backup, or accept the loss with `knnd recover "
-                f"{self.manifest.name}`"
+                f"{self.manifest.name} --data-dir DIRECTORY`"
             )
         return commits
 
