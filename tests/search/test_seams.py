@@ -39,7 +39,8 @@ def test_the_build_covers_every_file_that_a_kernel_can_call():
     paths = set(Path(search.__file__).parent.rglob("*.py"))
     marks = "@inner", "@inlined", "@relaxed", "@kernel", "intrinsic"
     compiled = {path for path in paths if any(mark in path.read_text() for mark in marks)}
-    assert [path.name for path in compiled - set(jit.SOURCES)] == ["kmeans.py"]  # self-contained
+    self_contained = {"guard.py", "kmeans.py"}
+    assert {path.name for path in compiled - set(jit.SOURCES)} == self_contained
 
 
 def test_only_the_index_in_use_is_imported():

@@ -4,7 +4,7 @@ The layers above import these names. Only `features` also makes points and metri
 """
 
 from knnd_server.search.duplicates import copies_to_hide
-from knnd_server.search.engine import SearchResult, search
+from knnd_server.search.engine import SearchResult, search, search_among
 from knnd_server.search.footprint import Footprint, index_footprint
 from knnd_server.search.indexes import check_index, choose_index, index_cache_key
 from knnd_server.search.indexes.base import ANY_DISTANCE, EVERY_ROW, IndexState
@@ -37,6 +37,7 @@ __all__ = [
     "kernel",
     "recalls",
     "search",
+    "search_among",
     "work_in_background",
     "working_alone",
 ]

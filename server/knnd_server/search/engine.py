@@ -12,6 +12,7 @@ from knnd_server.search.kernels.refine import reaches, refine
 from knnd_server.search.points import PointSet, frozen
 from knnd_server.search.threads import POOL
 
+_NO_FLOOR = np.array([np.inf])
 _WIDENING = 8
 _FEW_PASS = 64  # where under one row in this many is allowed, refining them all beats an index
 _FILTER_BELOW = 0.7  # the share of allowed rows under which an index of them alone may pay
@@ -62,7 +63,7 @@ def search[P: PointSet](
     """The min(k, allowed rows) nearest of the points. Equal distances go to the earlier row.
 
     With no index, every allowed row is refined. An `approximate` one proves nothing, and the exact
-    index serves only the queries for which it finds too few. Rows farther than a query's `within`
+    index serves only the queries that it gives up on. Rows farther than a query's `within`
     may be left out, and their places filled with an infinite distance.
     """
     passing = len(points) if allowed is None else int(np.count_nonzero(allowed))
@@ -77,6 +78,17 @@ def search[P: PointSet](
     return _Search(points, index, k, mask, passing).run(queries, approximate, 1, within)
 
 
+def search_among[P: PointSet](
+    points: P, rows: Array, queries: P, k: int, within: Array = ANY_DISTANCE
+) -> SearchResult:
+    """The same among a few rows, as int32, which are all refined."""
+    if len(rows) == 0 or len(queries) == 0:
+        return search(points, None, queries, min(k, len(rows)), None)
+    return _Search(points, None, min(k, len(rows)), EVERY_ROW, len(rows), rows).run(
+        queries, None, 1, within
+    )
+
+
 @dataclass(slots=True)
 class _Search[P: PointSet]:
     points: P
@@ -84,6 +96,8 @@ class _Search[P: PointSet]:
     k: int
     allowed: Array
     passing: int
+    listed: Array | None = None
+    """The allowed rows, where they are known without a mask."""
 
     def run(
         self, queries: P, approximate: Index[P] | None, widened: int, within: Array
@@ -136,8 +150,10 @@ class _Search[P: PointSet]:
         # An index can take two categories for one, and so think k rows nearer than they are.
         k = self.k * widened if points.metric.category_weights else self.k
         if index is None:
-            rows = np.flatnonzero(allowed) if len(allowed) else np.arange(len(points))
-            candidates = Candidates(rows.astype(np.int32)[None], np.array([np.inf]))
+            if self.listed is None:
+                rows = np.flatnonzero(allowed) if len(allowed) else np.arange(len(points))
+                self.listed = rows.astype(np.int32)
+            candidates = Candidates(self.listed[None], _NO_FLOOR)
         elif len(within):
             radii = reaches(points.metric.operand[0], within)
             candidates = index.candidates_within(queries.as_vectors(), k, width, allowed, radii)
@@ -153,7 +169,9 @@ class _Search[P: PointSet]:
         else:
             unproven = self._refine(queries, candidates, within, out)
         if index and len(unproven):
-            wider = self.run(queries[unproven], None, further, ANY_DISTANCE)
+            # After an approximate search, this is the first exact one.
+            radii = within[unproven] if len(within) and further == 1 else ANY_DISTANCE
+            wider = self.run(queries[unproven], None, further, radii)
             out.rows[unproven], out.distances[unproven] = wider.rows, wider.distances
 
     def _refine(self, queries: P, found: Candidates, within: Array, out: SearchResult) -> Array:

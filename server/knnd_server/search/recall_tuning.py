@@ -15,6 +15,7 @@ from knnd_server.cancellation import acquired
 from knnd_server.search.duplicates import copies_to_hide
 from knnd_server.search.engine import SearchResult, search
 from knnd_server.search.indexes.base import ApproximateIndex, Index, SearchParams
+from knnd_server.search.kernels.refine import reaches
 from knnd_server.search.points import Points
 
 _STANDARD_ERRORS = 2.5
@@ -22,6 +23,9 @@ _BRIEF = 0.025  # seconds; a run this short is too noisy to time just once
 _MOST_COPIES = 8
 _MOST_HIDDEN = 0.02  # of the points at once; among fewer, radii are longer and recall looks better
 _ANCHORS = (1, 3, 10, 30, 100)
+_UNUSUAL = 0.004  # of the tuning queries; real ones with a longer radius are searched exactly
+_REGION = 100  # queries
+_REGION_SLACK = 0.02  # how far the worst region may fall short, for ten neighbours or more
 _ENOUGH = 0.9985  # as near to 1 as this many queries can show
 
 
@@ -39,7 +43,7 @@ def hidden_from(points: Points, exact: Index[Points], rows: Array) -> Array:
 class Measurement(NamedTuple):
     recall: float
     recall_bound: float
-    """The recall less a margin for sampling error."""
+    """The recall less a margin for sampling error, or its worst region's plus a slack."""
     seconds: float
 
 
@@ -49,6 +53,8 @@ class OperatingPoint:
     k: int
     """What it was tuned for. Searching for that many is at least as good for fewer."""
     recall: float
+    radii: tuple[float, float]
+    """Between which the tuning queries had their k-th neighbours, but for a few."""
 
 
 class RecallTuner:
@@ -64,7 +70,9 @@ class RecallTuner:
     ) -> None:
         self._points, self._exact, self._approximate = points, exact, approximate
         self._anchors = sorted({*_ANCHORS, k})
-        self._measured = {tuple(key): Measurement(*m) for key, m in json.loads(saved or "[]")}
+        measured, radii = json.loads(saved or "[[], []]")
+        self._measured = {tuple(key): Measurement(*each) for key, each in measured}
+        self._radii: dict[int, tuple[float, float]] = {k: (low, high) for k, (low, high) in radii}
         self._truths: dict[int, SearchResult] = {}
         self._choices: dict[tuple[int, float, bool], OperatingPoint | None] = {}
         self._folds: list[tuple[Points, Array]] = []
@@ -72,7 +80,7 @@ class RecallTuner:
         self._lock = threading.Lock()
 
     def state(self) -> str:
-        return json.dumps(list(self._measured.items()))
+        return json.dumps([list(self._measured.items()), list(self._radii.items())])
 
     def measure_all(self) -> None:
         """Measures the whole curve now, for an index that is about to take in the held-out rows."""
@@ -113,7 +121,10 @@ class RecallTuner:
             if level < len(sweep):
                 run = self._measure(k, sweep[level])
                 if run.recall_bound >= recall and run.seconds < seconds:
-                    best, seconds = OperatingPoint(sweep[level], k, run.recall), run.seconds
+                    best, seconds = (
+                        OperatingPoint(sweep[level], k, run.recall, self._radii[k]),
+                        run.seconds,
+                    )
         return best
 
     def _measure(self, k: int, params: SearchParams | None) -> Measurement:
@@ -122,14 +133,25 @@ class RecallTuner:
         if key not in self._measured:
             if k not in self._truths:
                 self._truths[k] = self._search(k, None)[0]
+                radii = reaches(
+                    self._points.metric.operand[0], self._truths[k].distances[:, -1].copy()
+                )
+                low, high = np.quantile(radii, [_UNUSUAL / 2, 1 - _UNUSUAL]).tolist()
+                self._radii[k] = low, high
             found, seconds = self._search(k, params)
             if seconds < _BRIEF:
                 seconds = min(seconds, *(self._search(k, params)[1] for _ in range(2)))
             each = recalls(found.distances, self._truths[k].distances)
             # One more miss than was seen, so that a perfect score still carries a margin.
             error = math.sqrt((each.var() + 1 / (len(each) * k * k)) / len(each))
-            mean = each.mean()
-            self._measured[key] = Measurement(mean, mean - _STANDARD_ERRORS * error, seconds)
+            # Dense and sparse regions differ most, so regions go by the k-th neighbour's distance.
+            ranked = each[self._truths[k].distances[:, -1].argsort()]
+            regions = np.array_split(ranked, max(len(each) // _REGION, 1))
+            worst = min(region.mean() for region in regions) + _REGION_SLACK * math.sqrt(
+                max(10 / k, 1)
+            )
+            bound = min(each.mean() - _STANDARD_ERRORS * error, worst)
+            self._measured[key] = Measurement(each.mean(), bound, seconds)
         return self._measured[key]
 
     def _fold(self, rows: Array) -> tuple[Points, Array]:

@@ -9,6 +9,7 @@ from knnd.values import Array
 from knnd_server.search import indexes
 from knnd_server.search.duplicates import Duplicates, copy_ranks
 from knnd_server.search.engine import SearchResult, search
+from knnd_server.search.guard import Guarded
 from knnd_server.search.indexes.base import ANY_DISTANCE, ApproximateIndex, Index, IndexState
 from knnd_server.search.indexes.sizes import LEAST_TUNED
 from knnd_server.search.points import Points, PointSet
@@ -84,13 +85,15 @@ class Searcher:
             return SearchResult(few.rows[found.rows], found.distances)
         settings, target, wanted = self._settings, recall or self._settings.recall, k
         index: Index[Any] | None = None
-        if target < 1 and allowed is not None:
-            target = 1 if np.count_nonzero(allowed) < _LEAST_SHARE * len(allowed) else target
-        if self._approximate and target < 1:
+        share = (
+            1.0 if target == 1 or allowed is None else int(np.count_nonzero(allowed)) / len(allowed)
+        )
+        if self._approximate and target < 1 and share >= _LEAST_SHARE:
             if not recall and (params := self._approximate.expert_params(k, settings)):
                 index = self._approximate.at(params, k)
             elif choice := self._tuner.choose(k, target, settings.index == "auto"):
-                index, wanted = self._approximate.at(choice.params, choice.k), choice.k
+                tuned, wanted = self._approximate.at(choice.params, choice.k), choice.k
+                index = Guarded(tuned, choice.radii, share, tuned.max_batch)
         found = search(self._points, self._exact, queries, wanted, allowed, index, within)
         if wanted == k:
             return found

@@ -37,15 +37,17 @@ class Candidates:
     """Optional float32 [query, width] lower bounds, ascending, that let refining stop early."""
     order: Array = field(default_factory=lambda: _ANY_ORDER)
     """Optional int32: similar queries side by side, so that refining finds rows in the cache."""
+    least: Array = field(default_factory=lambda: ANY_DISTANCE)
+    """Optional float64 [query]. An approximate search is void if the k-th is nearer than this."""
 
     def __getitem__(self, queries: slice) -> "Candidates":
         bounds = self.bounds[queries] if self.bounds.size else _NO_BOUNDS
         return Candidates(self.rows[queries], self.floors[queries], self.unit, bounds)
 
     @property
-    def operand(self) -> tuple[Array, Array, Array, float, Array]:
+    def operand(self) -> tuple[Array, Array, Array, float, Array, Array]:
         """As the refine step takes them."""
-        return self.rows, self.bounds, self.floors, self.unit, self.order
+        return self.rows, self.bounds, self.floors, self.unit, self.order, self.least
 
     @staticmethod
     def stack(parts: Sequence["Candidates"]) -> "Candidates":

@@ -141,7 +141,8 @@ def _refine_each(
     within: Array,
     out: tuple[Array, Array, Array, Array],
 ) -> int:
-    (candidates, bounds, floors, unit, order), (rows, distances, unsettled, query) = proposed, out
+    candidates, bounds, floors, unit, order, least = proposed
+    rows, distances, unsettled, query = out
     (count, k), pending, shared = rows.shape, 0, len(candidates) == 1
     for turn in range(count):
         q, following = turn, min(turn + 1, count - 1)
@@ -156,7 +157,7 @@ def _refine_each(
         loaded = batch[0], batch[1], q, query
         limit = within[q] if len(within) else np.inf
         reach = _nearest_of(metric, loaded, stored, listed, allowed, limit, (distances[q], rows[q]))
-        if not floors[own] * unit > reach:
+        if not floors[own] * unit > reach or (len(least) and reach < least[q] * unit):
             unsettled[pending] = q
             pending += 1
     return pending
@@ -168,7 +169,7 @@ def refine(
     stored: tuple[Any, Array],
     batch: tuple[Any, Array],
     columns: int,
-    proposed: tuple[Array, Array, Array, float, Array],
+    proposed: tuple[Array, Array, Array, float, Array, Array],
     allowed: Array,
     within: Array,
     rows: Array,

@@ -210,6 +210,11 @@ def _sort(lists: Shortlists, q: int, size: int) -> None:
         starts[key] += 1
 
 
+@inlined
+def _thinned_size(lists: Shortlists) -> int:
+    return lists.width * 3 // 4
+
+
 @inner
 def _thin(lists: Shortlists, q: int, most: int, closing: np.bool_) -> int:
     size = _drop_far(lists, q)
@@ -241,7 +246,12 @@ def offer(lists: Shortlists, q: int, rows: Array, mask: Any, allowed: Array) -> 
         size = _append(own, lists.sizes[q], rows, lists.offered, mask)
     lists.sizes[q] = size
     if size >= lists.due[q]:
-        _thin(lists, q, lists.width * 3 // 4, np.bool_(False))
+        _thin(lists, q, _thinned_size(lists), np.bool_(False))
+
+
+@inlined
+def crowded(lists: Shortlists, q: int) -> bool:
+    return lists.sizes[q] >= _thinned_size(lists)  # type: ignore[no-any-return]
 
 
 @inlined

@@ -100,22 +100,23 @@ def build_tiles(points: Points, nlist: int) -> tuple[Tiles, Matrices, Array]:
     POOL.map_blocks(draw, len(rows), step)
     centroids = kmeans(sample, nlist)
 
-    def locate(part: slice) -> tuple[Array, Array, Array]:
+    def locate(part: slice) -> tuple[Array, Array]:
+        """Each point's list, and its squared distance from the centroid."""
         projected, squares = project(points[part])
-        list_nos, spreads = centroids.assign(projected)
+        list_nos, within = centroids.assign(projected)
         beyond = squares - np.einsum("ij,ij->i", projected[:, :located], projected[:, :located])
-        return list_nos, spreads, spreads + beyond
+        return list_nos, np.maximum(within + beyond, 0)
 
-    found = zip(*POOL.map_blocks(locate, count, step), strict=True)
-    list_nos, spreads, reaches = map(np.concatenate, found)
+    list_nos, reaches = map(np.concatenate, zip(*POOL.map_blocks(locate, count, step), strict=True))
     spare = -nlist % TILE
     sizes = np.bincount(list_nos, minlength=nlist + spare)
+    spreads = np.sqrt(np.bincount(list_nos, reaches, len(sizes)) / np.maximum(sizes, 1))
     shared = {
         "edges": edges,
         "slack": _slack(points.dimensions, kept, blocks, rotated=len(basis) > 0),
         "dimensions": points.dimensions,
         "centroid_squares": np.pad(centroids.squares, (0, spare), constant_values=np.inf),
-        "spreads": np.sqrt(np.bincount(list_nos, spreads, len(sizes)) / np.maximum(sizes, 1)),
+        "spreads": spreads.astype(np.float32),
     }
     column_edges = even_edges(points.dimensions)
     basis_codes = _quantised(shared, chosen.directions, column_edges)
@@ -129,6 +130,7 @@ def build_tiles(points: Points, nlist: int) -> tuple[Tiles, Matrices, Array]:
         encode(tuple(tiles), slots[part], projected, squares, origins, list_nos[part])
 
     POOL.map_blocks(encode_part, count, step)
+    tiles.centroid_squares[sizes == 0] = np.inf  # or an empty list could be a query's best
     matrices = Matrices(basis, centroids.panels, column_edges, *basis_codes, *centroid_codes)
     return _in_bands(tiles), matrices, chosen.shares
 

@@ -1,8 +1,10 @@
 """The IVF scan as an index: exact by default, and approximate at given search parameters."""
 
 import copy
+import math
+import time
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,18 +14,22 @@ from knnd_server.search.indexes import base
 from knnd_server.search.indexes.base import Candidates, IndexSpec, IndexState, SearchParams
 from knnd_server.search.indexes.ivf.build import build_tiles, filtered
 from knnd_server.search.indexes.ivf.kernels.queries import Matrices
-from knnd_server.search.indexes.ivf.kernels.scan import scan
+from knnd_server.search.indexes.ivf.kernels.scan import joined, scan
 from knnd_server.search.indexes.ivf.kernels.tiles import Tiles
 from knnd_server.search.indexes.ivf.pca import blocks_for
 from knnd_server.search.indexes.sizes import ivf_lists
 from knnd_server.search.points import Points, Scaler
+from knnd_server.search.threads import POOL
 from knnd_server.workspace import granted
 
 _WORTH_FILTERING = 128  # queries
 _MOST_TO_CENTROIDS = 1 << 23  # distances, for all the queries of a call
+_WORTH_A_THREAD = 120e-6  # seconds of one query's work
+_LARGE_BYTES = 4 << 20
+_ALONE = np.empty(0, np.int64)
 # Each sweep scales the tails and the quantisation errors by a fraction, and multiplies the blocks
-# that hold a share of the variance: at least the centroids' share. Its levels prune with a larger
-# and larger fraction of each list's radius, trading speed for recall.
+# that hold a share of the variance: at least the centroids' share. Its levels probe lists within a
+# larger and larger margin of the best, trading speed for recall.
 _SWEEPS = (
     (0.24, 0.1, 0.9),
     (0.34, 0.1, 0.92),
@@ -31,7 +37,7 @@ _SWEEPS = (
     (0.6, 0.15, 0.98),
     (0.75, 0.25, 1.0),
 )
-_RADII = [step / 100 for step in (*range(-40, -20, 4), *range(-20, 20), *range(20, 100, 4))]
+_MARGINS = np.geomspace(0.06, 1.8, 64).round(4).tolist()
 
 
 class IvfScanIndex(base.PruningIndex, base.ApproximateIndex):
@@ -51,7 +57,10 @@ class IvfScanIndex(base.PruningIndex, base.ApproximateIndex):
             self._matrices = Matrices(*(saved[name] for name in Matrices._fields))
             self._basis_shares = saved["shares"]
         self.max_batch = min(8192, _MOST_TO_CENTROIDS // len(self.tiles.radii))
-        self._exact: SearchParams = 1.0, 1.0, 1.0, len(self.tiles.edges) - 1
+        self._exact: SearchParams = math.inf, 1.0, 1.0, len(self.tiles.edges) - 1
+        self._large = self.tiles.codes.nbytes > _LARGE_BYTES
+        self._seconds: dict[SearchParams, float] = {}
+        """What one query has lately taken, over all threads."""
 
     def candidates(
         self,
@@ -62,13 +71,32 @@ class IvfScanIndex(base.PruningIndex, base.ApproximateIndex):
         radii: Array = base.ANY_DISTANCE,
         params: SearchParams = (),
     ) -> Candidates:
-        fields, scaler = (tuple(self.tiles), tuple(self._matrices)), self._scaler
-        rows, bounds, floors, order = scan(
-            fields, params or self._exact, scaler.operand, queries.operand, k, width, allowed, radii
-        )
-        if params:
-            floors[:] = np.inf
-        return Candidates(rows, floors, 1 / scaler.scale, bounds, order)
+        fields, params = (tuple(self.tiles), tuple(self._matrices)), params or self._exact
+        given = fields, params, self._scaler.operand, queries.operand, k, width, allowed
+        if self._large and len(queries.values) == 1:
+            rows, bounds, floors, order, least = self._scan_one(given, radii)
+        else:
+            rows, bounds, floors, order, least = scan(*given, radii, _ALONE)
+        return Candidates(rows, floors, 1 / self._scaler.scale, bounds, order, least)
+
+    def _scan_one(
+        self, given: tuple[Any, Any, Any, Any, int, int, Array], radii: Array
+    ) -> tuple[Array, ...]:
+        """One query waits on memory, so threads share its lists where such queries take long."""
+        seconds, start = self._seconds.get(given[1], 0.0), time.perf_counter()
+        threads = min(POOL.threads_here(), int(seconds / _WORTH_A_THREAD))
+        if threads < 2 or len(radii):
+            found, threads = scan(*given, radii, _ALONE), 1
+        else:
+            shared = np.array([np.inf]), np.zeros(len(self.tiles.radii), np.int64)
+            found, *others = POOL.map_blocks(lambda _: scan(*given, *shared), threads, 1)
+            for rows, bounds, floors, *_ in others:
+                # In exact search, a thread that found too few rows to have a radius left none out.
+                lacking = given[1] is self._exact and not (floors[0] and found[2][0])
+                floors = floors + found[2] if lacking else np.minimum(floors, found[2])
+                found = *joined(*found[:2], rows, bounds), floors, *found[3:]
+        self._seconds[given[1]] = 0.9 * seconds + 0.1 * threads * (time.perf_counter() - start)
+        return found
 
     def candidates_within(
         self, queries: Points, k: int, width: int, allowed: Array, radii: Array
@@ -82,12 +110,12 @@ class IvfScanIndex(base.PruningIndex, base.ApproximateIndex):
             return None
         may_block()
         few = copy.copy(self)
-        few.tiles = filtered(self.tiles, allowed)
+        few.tiles, few._large = filtered(self.tiles, allowed), False
         return few
 
     def sweeps(self, k: int) -> list[list[SearchParams]]:
         fixed = ((*rest, blocks_for(self._basis_shares, variance)) for *rest, variance in _SWEEPS)
-        return [[(radius, *rest) for radius in _RADII] for rest in fixed]
+        return [[(margin, *rest) for margin in _MARGINS] for rest in fixed]
 
     def at(self, params: SearchParams, k: int) -> base.Index[Points]:
         return _AtParams(self, params)

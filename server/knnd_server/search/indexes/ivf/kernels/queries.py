@@ -20,12 +20,13 @@ NEAR = 6
 
 
 class ScanParams(NamedTuple):
-    """The fraction of each term of the bound that is used. With all at 1, the scan is exact."""
+    """With an infinite margin, both fractions at 1 and every block, the scan is exact."""
 
-    radius: float
-    """Of a list's radius."""
+    margin: float
+    """How far past the best list others are probed. See `probing`."""
     tails: float
     errors: float
+    """The fractions of these two terms of the bound that are used."""
     blocks: int
     """How many blocks are multiplied. The rest count as tail."""
 
@@ -89,7 +90,9 @@ def _encode(tiles: Tiles, params: ScanParams, row: Array, square: float, record:
     record[prune.ERROR] = error * params.errors
     record[prune.ROUNDING] = tiles.slack * square + sq8.UNDERFLOW
     for block in range(params.blocks):
-        record[sq8.block_start(edges, block) + sq8.TAIL] *= params.tails
+        start = sq8.block_start(edges, block)
+        record[start + sq8.WHOLE_TAIL] = record[start + sq8.TAIL]
+        record[start + sq8.TAIL] *= params.tails
 
 
 @inner

@@ -1,14 +1,13 @@
 """The IVF scan's main loop: probes lists nearest first, and shortlists what it cannot prune."""
 
+import math
 from typing import Any
 
 import numpy as np
-from numba import types
 from numba.cpython.unsafe.numbers import trailing_zeros
-from numba.extending import intrinsic
 
 from knnd.values import Array
-from knnd_server.search.indexes.ivf.kernels import prune, sq8
+from knnd_server.search.indexes.ivf.kernels import probing, prune, sq8
 from knnd_server.search.indexes.ivf.kernels.queries import (
     NEAR,
     Matrices,
@@ -21,23 +20,10 @@ from knnd_server.search.kernels import shortlists
 from knnd_server.search.kernels.jit import inlined, inner, kernel
 from knnd_server.search.kernels.matmul import aligned_matrix
 from knnd_server.search.kernels.scaling import FAR
-from knnd_server.search.kernels.simd import F32, Emitter, emitted, prefetch, vector
+from knnd_server.search.kernels.simd import prefetch
 
 _VISITORS = 128  # queries that go through a list together, so that their codes stay in the cache
 _AHEAD = 2  # tiles
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _reached(_: Any, to_centroids: Any, reaches: Any, radius: Any) -> Any:
-    """A bit for each of TILE lists that a query's radius reaches into."""
-
-    def body(emit: Emitter, to_centroids: Any, reaches: Any, radius: Any) -> Any:
-        op, wide = emit.ir, vector(F32, TILE)
-        reach = op.fadd(emit.load(reaches, kind=wide), emit.splat(radius, TILE))
-        squares = emit.load(to_centroids, kind=wide)
-        return emit.bits(op.fcmp_ordered("<=", squares, op.fmul(reach, reach)))
-
-    return emitted(types.int64(to_centroids, reaches, types.float32), body)
 
 
 @inlined
@@ -72,7 +58,7 @@ def _probe(
     scratch: tuple[Array, Array, Array, Array],
 ) -> None:
     (entering, live, sums, masks), records = scratch, queries.records
-    fraction = np.float32(params.errors)
+    fraction, tails = np.float32(params.errors), np.float32(params.tails)
     blocks, depth = params.blocks, 1
     last_tail = sq8.block_start(tiles.edges, blocks - 1) + sq8.TAIL
     for first in range(0, len(visitors), _VISITORS):
@@ -106,7 +92,30 @@ def _probe(
                     query = record, len(record), record[last_tail], best.radii[q]
                     mask = prune.bound_distances(points, query, best.offered)
                     shortlists.offer(best, q, rows, mask, allowed)
+                    if tails < 1:
+                        probing.set_tails(record, tiles.edges, blocks - 1, tails, best.radii[q])
                     _set_limit(record, best.radii[q], error, length)
+
+
+@inlined
+def _take(claims: Array, list_no: int, shared: Array, own: Array) -> bool:
+    """Whether a list is this thread's to probe. Any thread's radius holds for all of them, so a
+    write that is lost in a race only leaves one looser.
+    """
+    if own[0] < shared[0]:
+        shared[0] = own[0]
+    own[0] = min(own[0], shared[0])
+    return probing.claim(claims, list_no)  # type: ignore[no-any-return]
+
+
+@inner
+def _least_trusted(tiles: Tiles, params: ScanParams, record: Array, spread: float) -> float:
+    """Approximate search passes over most of the last tail and of the quantisation error. That is
+    sound only while the neighbours are farther than this.
+    """
+    tail = record[sq8.block_start(tiles.edges, params.blocks - 1) + sq8.WHOLE_TAIL]
+    noise = record[prune.ERROR] / params.errors * spread / math.sqrt(tiles.dimensions)
+    return math.sqrt(max(2 * (1 - params.tails) * tail * tail, 40 * noise))
 
 
 @kernel
@@ -136,9 +145,13 @@ def scan(
     width: int,
     allowed: Array,
     radii: Array,
-) -> tuple[Array, Array, Array, Array]:
-    """Up to `width` candidates a query, their lower bounds, a floor under all the rest, and the
-    queries in order of nearest list. `radii`, unless empty, is how far each query need look.
+    claims: Array,
+) -> tuple[Array, Array, Array, Array, Array]:
+    """Up to `width` candidates a query, their lower bounds, a floor under all the rest, the queries
+    in order of nearest list, and `Candidates.least`.
+
+    `radii`, unless empty, is how far each query need look. Threads that share one query share its
+    radius through it, and `claims`, which has a zero for each list.
     """
     # Plain tuples, since numba takes much longer to recognise named ones on each call.
     tiles, matrices, params = Tiles(*fields[0]), Matrices(*fields[1]), ScanParams(*fractions)
@@ -148,10 +161,13 @@ def scan(
     for q in range(len(radii)):
         if radii[q] < FAR / 2:  # a query that is too far out to visit anything is farther than this
             best.radii[q] = radii[q] * (1 + 1e-6) + 1e-15  # so that the floor clears it
-    reaches = np.empty(nlist, np.float32)
-    for list_no in range(nlist):
-        reduced = tiles.spreads[list_no] * params.radius
-        reaches[list_no] = reduced if params.radius < 1 else tiles.radii[list_no]
+    exact = params.margin == np.inf
+    sizes = tiles.radii if exact else tiles.spreads
+    rules, least = np.empty((0 if exact else count, 2), np.float32), np.empty(0 if exact else count)
+    for q in range(len(rules)):
+        home = min(queries.nearest[q, 0], nlist - 1)
+        probing.set_rule(rules[q], params.margin, queries.to_centroids[q], sizes, home)
+        least[q] = _least_trusted(tiles, params, queries.records[q], sizes[home])
     room = min(count, _VISITORS) + 1
     entering, live = np.empty(room, np.uint32), np.empty(room, np.uint32)
     scratch = entering, live, aligned_matrix(room, TILE), np.empty(room + prune.RUN, np.int16)
@@ -169,15 +185,17 @@ def scan(
             size = 0
             for q in wanting[bounds[list_no] : bounds[list_no + 1]]:
                 visitors[size] = q
-                size += queries.to_centroids[q, list_no] <= (best.radii[q] + reaches[list_no]) ** 2
-            if size:
+                terms = probing.terms(rules, q, best.radii[q])
+                size += probing.reaches_one(queries.to_centroids[q], sizes, list_no, terms)
+            if size and (len(claims) == 0 or _take(claims, list_no, radii, best.radii)):
                 _probe(tiles, params, list_no, visitors[:size], queries, allowed, best, scratch)
 
     # Then all that it still reaches.
     for first in range(0, nlist, TILE):
         listed = reached = 0
         for q in range(count):
-            mask = _reached(queries.to_centroids[q, first:], reaches[first:], best.radii[q])
+            terms = probing.terms(rules, q, best.radii[q])
+            mask = probing.reached(queries.to_centroids[q], sizes, first, terms)
             asking[listed], masks[listed] = q, mask
             listed, reached = listed + (mask != 0), reached | mask
         while reached:
@@ -186,8 +204,26 @@ def scan(
             for at in range(listed):
                 visitors[going] = asking[at]
                 going += np.uint64(masks[at] >> lane & 1)
-            _probe(tiles, params, first + lane, visitors[:going], queries, allowed, best, scratch)
+            list_no = first + lane
+            if len(claims) == 0 or _take(claims, list_no, radii, best.radii):
+                _probe(tiles, params, list_no, visitors[:going], queries, allowed, best, scratch)
 
     for q in range(count):
         shortlists.close(best, q)
-    return best.rows, best.lowers, best.floors, order
+        if not exact:  # what it left out is given up, unless that was for want of room
+            best.floors[q] = 0.0 if shortlists.crowded(best, q) else np.inf
+    return best.rows, best.lowers, best.floors, order, least
+
+
+@kernel
+def joined(rows: Array, lowers: Array, others: Array, other_lowers: Array) -> tuple[Array, Array]:
+    """Two threads' closed shortlists for one query, as one."""
+    room = rows.shape[1] + others.shape[1]
+    both, bounds, a, b = np.empty((1, room), np.int32), np.empty((1, room), np.float32), 0, 0
+    while rows[0, a] >= 0 or others[0, b] >= 0:
+        if others[0, b] < 0 or (rows[0, a] >= 0 and lowers[0, a] <= other_lowers[0, b]):
+            both[0, a + b], bounds[0, a + b], a = rows[0, a], lowers[0, a], a + 1
+        else:
+            both[0, a + b], bounds[0, a + b], b = others[0, b], other_lowers[0, b], b + 1
+    both[0, a + b] = -1
+    return both, bounds

@@ -30,7 +30,7 @@ UNDERFLOW = 1e-30
 # One vector's codes are a *record* of 32-bit words: HEAD words for its owner, and then for each
 # block HEAD words that begin with these, followed by its codes.
 HEAD = 4
-SCALE, TAIL, OPENING = range(3)
+SCALE, TAIL, OPENING, WHOLE_TAIL = range(HEAD)
 
 _FLOATS, _INTS = vector(F32, STEP), vector(I32, STEP)
 
