@@ -97,6 +97,11 @@ class Settings:
     ef_search: int = _expert("ef_search")
     candidates: int = _expert("candidates")
 
+    @property
+    def fixes_search(self) -> bool:
+        """Whether an expert has set search parameters in place of a recall."""
+        return bool(self.nprobe or self.ef_search or self.candidates)
+
     @classmethod
     def of(cls, named: Mapping[str, Any]) -> "Settings":
         """From checked options, with the defaults that depend on other options."""

@@ -83,8 +83,8 @@ def test_an_index_that_cannot_serve_a_metric_names_those_that_can(client):
         client.fit("m", POINTS, index="faiss-lsh", metric="manhattan")
 
 
-def test_live_queries_that_drift_lower_the_measured_recall(client):
-    model = client.fit("m", POINTS, index="faiss-ivf", recall=0.9, k=10)
+def test_the_measured_recall_is_that_of_live_queries(client):
+    model = client.fit("m", POINTS, index="faiss-ivf", recall=0.9, k=10, nprobe=4)
     drifted = np.random.default_rng(1).normal(size=(64, 48)) * (np.arange(48) > 30)
     actual = oracle.recall(model.neighbors(drifted).distances, oracle.distances(POINTS, drifted))
     eventually(lambda: model.neighbors(drifted) and model.info().recall_samples >= 96)

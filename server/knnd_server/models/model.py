@@ -41,7 +41,7 @@ class Model:
         self.retired = False
         self.background = Cancellation()
         """Stops its compactions once it is retired."""
-        self.recall = RecallMonitor()
+        self.recall = RecallMonitor(name)
         self._users: list[None] = []  # a count that needs no lock
         self.size = 0
         """What it counts for in the memory account."""

@@ -1,15 +1,19 @@
-"""Re-checks a sample of live approximate queries, since real ones drift from the stored points."""
+"""Re-checks a sample of live approximate queries, and searches harder while they fall short."""
 
 import collections
 import logging
+import math
 import threading
 import time
+from dataclasses import dataclass
 
 import numpy as np
 
+from knnd._options.indexes import INDEXES
 from knnd.values import Array
 from knnd_server.models.tags import Predicate
 from knnd_server.models.version import Version
+from knnd_server.nonblocking import may_block
 from knnd_server.search import PointSet, SearchResult, recalls, work_in_background
 
 _log = logging.getLogger(__name__)
@@ -17,49 +21,169 @@ _PER_CHECK = 32
 _REMEMBERED = 1000
 _LEAST_PAUSE = 0.1
 _REST = 50  # times as long as a check took, so that checking uses at most 2% of one core
+_SAMPLED, _SAMPLED_CLOSELY = 1 / 25, 1 / 4  # of the queries, where the caller waits for the check
+_CLOSE_SAMPLES = 100  # after each change of level
+_PATIENCE, _MOST_PATIENCE = 20_000, 5_000_000  # queries, before a level is eased
+_HIGHEST_TARGET = 0.9985
+
+
+@dataclass
+class _Control:
+    """For one target. Each level cuts the misses that the index is tuned for to a third."""
+
+    target: float
+    level: int = 0
+    shortfall: float = 0.0
+    """Summed over the checked queries, and never below 0: a CUSUM chart."""
+    close_samples: int = 0
+    owed: float = 0.0
+    """Queries that are due to be checked."""
+    calm: int = 0
+    """Queries since the level changed."""
+    patience: int = _PATIENCE
+    eased: bool = False
+
+    @property
+    def tuned_for(self) -> float:
+        raised = 1 - (1 - self.target) / 3.0**self.level
+        return 1.0 if raised > _HIGHEST_TARGET else raised
+
+    def move(self, step: int) -> None:
+        if step > 0 and self.eased and self.calm < self.patience:  # it was eased too soon
+            self.patience = min(2 * self.patience, _MOST_PATIENCE)
+        self.level, self.eased = self.level + step, step < 0
+        self.shortfall, self.calm, self.close_samples = 0.0, 0, _CLOSE_SAMPLES
+
+    def falls_short(self, checked: list[float], k: int) -> bool:
+        self.close_samples -= len(checked)
+        limit = 0.8 * math.sqrt(max(10 / k, 1))  # with few neighbours, one miss says little
+        for recall in checked:
+            self.shortfall = max(self.shortfall + self.target - 0.005 - recall, 0.0)
+            if self.shortfall > limit:
+                return True
+        return False
 
 
 class RecallMonitor:
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._recalls: collections.deque[float] = collections.deque(maxlen=_REMEMBERED)
+        self._controls: dict[float, _Control] = {}
         self._next_at = 0.0
-        self._checking = threading.Lock()
+        self._checking, self._lock = threading.Lock(), threading.Lock()
 
     def measured(self) -> tuple[float | None, int]:
         """The mean recall of the latest checked queries, and their count."""
         latest = list(self._recalls)
         return (sum(latest) / len(latest) if latest else None), len(latest)
 
-    def offer(
+    def search(
         self,
+        version: Version,
+        queries: PointSet,
+        k: int,
+        predicates: tuple[Predicate, ...],
+        recall: float | None,
+    ) -> SearchResult:
+        """Approximately, at a recall or else the model's. A batch that falls short is redone."""
+        settings = version.schema.settings
+        control = (
+            None
+            if recall is None and settings.fixes_search
+            else self._control(recall or settings.recall)
+        )
+        # The scan adapts to each query by itself, so checking it in the background is enough.
+        always = settings.index in INDEXES and not INDEXES[settings.index].exact
+        while True:
+            level, asked = (
+                (control.level, control.tuned_for) if control and control.level else (0, recall)
+            )
+            found = version.search(queries, k, predicates, asked)
+            if control and level:
+                self._note_calm(control, len(queries))
+            if found.rows.size == 0:
+                return found
+            if control is None or asked == 1 or not (always or control.close_samples > 0):
+                self._check_later(control, version, predicates, queries, found)
+                return found
+            control.owed += len(queries) * (
+                _SAMPLED_CLOSELY if control.close_samples > 0 else _SAMPLED
+            )
+            if control.owed < 1:
+                return found
+            may_block()
+            count, control.owed = min(int(control.owed), _CLOSE_SAMPLES), control.owed % 1
+            if not self._check(
+                control, level, version, predicates, *_sample(queries, found, count)
+            ):
+                return found
+
+    def _control(self, target: float) -> _Control:
+        key = round(target, 3)
+        return self._controls.get(key) or self._controls.setdefault(key, _Control(target))
+
+    def _note_calm(self, control: _Control, count: int) -> None:
+        with self._lock:
+            control.calm += count
+            if control.level and control.calm > control.patience:
+                control.move(-1)
+                _log.info("model %s searches less hard again, %s", self._name, _effort(control))
+
+    def _check_later(
+        self,
+        control: _Control | None,
         version: Version,
         predicates: tuple[Predicate, ...],
         queries: PointSet,
         found: SearchResult,
     ) -> None:
-        due = time.monotonic() >= self._next_at and found.rows.size
-        if due and self._checking.acquire(blocking=False):
-            chosen = np.random.default_rng().permutation(len(queries))[:_PER_CHECK]
-            sample = version, predicates, queries[chosen], found.distances[chosen]
-            threading.Thread(
-                target=self._check, args=sample, name="knnd-recall", daemon=True
-            ).start()
+        if time.monotonic() < self._next_at or not self._checking.acquire(blocking=False):
+            return
+        level, sample = control.level if control else 0, _sample(queries, found, _PER_CHECK)
+
+        def check() -> None:
+            work_in_background()
+            start = time.monotonic()
+            try:
+                self._check(control, level, version, predicates, *sample)
+            except Exception:
+                _log.exception("could not check recall")
+            finally:
+                now = time.monotonic()
+                self._next_at = now + max(_LEAST_PAUSE, _REST * (now - start))
+                self._checking.release()
+
+        threading.Thread(target=check, name="knnd-recall", daemon=True).start()
 
     def _check(
         self,
+        control: _Control | None,
+        level: int,
         version: Version,
         predicates: tuple[Predicate, ...],
         queries: PointSet,
         distances: Array,
-    ) -> None:
-        work_in_background()
-        start = time.monotonic()
-        try:
-            exact = version.search(queries, distances.shape[1], predicates)
-            self._recalls.extend(recalls(distances, exact.distances).tolist())
-        except Exception:
-            _log.exception("could not check recall")
-        finally:
-            now = time.monotonic()
-            self._next_at = now + max(_LEAST_PAUSE, _REST * (now - start))
-            self._checking.release()
+    ) -> bool:
+        """Returns whether the level that gave these distances has been found too low."""
+        k = distances.shape[1]
+        checked = recalls(distances, version.search(queries, k, predicates).distances).tolist()
+        with self._lock:
+            self._recalls.extend(checked)
+            if control is None or control.level != level or control.tuned_for == 1:
+                return False
+            if short := control.falls_short(checked, k):
+                control.move(1)
+                _log.warning(
+                    "live queries of model %s fall short of recall %g, so it now searches %s",
+                    *(self._name, control.target, _effort(control)),
+                )
+            return short
+
+
+def _effort(control: _Control) -> str:
+    return "exactly" if control.tuned_for == 1 else f"as for recall {control.tuned_for:.4g}"
+
+
+def _sample(queries: PointSet, found: SearchResult, count: int) -> tuple[PointSet, Array]:
+    chosen = np.random.default_rng().permutation(len(queries))[:count]
+    return queries[chosen], found.distances[chosen]

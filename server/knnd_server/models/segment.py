@@ -15,11 +15,10 @@ from knnd.settings import Settings
 from knnd.values import Array, Column, Rows, kind_of
 from knnd_server.cancellation import acquired
 from knnd_server.features.base import Encoding
+from knnd_server.models.filters import Filters
 from knnd_server.models.footprint import ROW_BYTES, TAG_BYTES, held_bytes
 from knnd_server.models.lookup import Lookup
 from knnd_server.models.schema import Schema
-from knnd_server.models.tags import Predicate, TagIndex, tag_index
-from knnd_server.nonblocking import may_block
 from knnd_server.search import (
     ANY_DISTANCE,
     Footprint,
@@ -35,7 +34,6 @@ from knnd_server.workspace import NO_ROOM, PIECE_BYTES, scratch
 TAIL_ROWS = 256
 """A segment of fewer rows gets an index only for a large batch. Refining them all is as quick."""
 _FEWEST_ROWS, _WORTH_A_SMALL_INDEX = 32, 100_000  # the second is rows x queries
-_FILTERS_KEPT = 16
 _SLOW_LOOKUPS = 50_000  # rows
 _WORTH_AN_INDEX = 32  # queries; fewer do not wait for an index that is still being built
 
@@ -59,8 +57,6 @@ class Segment:
         self._building = threading.Lock()
         self._ids: Lookup | None = None
         self._terms: list[Array] | None = None
-        self._tags: dict[str, TagIndex] = {}
-        self._filters: dict[tuple[Predicate, ...], Array] = {}
 
     @classmethod
     def of(cls, rows: Rows, sequence: Array, schema: Schema) -> "Segment":
@@ -194,7 +190,7 @@ class Segment:
                 self.find(self.rows.ids[:0])
             for tag, column in (self.rows.tags or {}).items():
                 if column.dtype == object:
-                    self._tag_index(tag)
+                    self.filters.index(tag)
 
     def find(self, ids: Column) -> Array:
         """The last row that has each id, or -1. An earlier one has been overwritten."""
@@ -203,22 +199,6 @@ class Segment:
             self._ids = Lookup(self.rows.ids)
         return self._ids.find(ids)
 
-    def _tag_index(self, tag: str) -> TagIndex | None:
-        column = (self.rows.tags or {}).get(tag)
-        if column is not None and tag not in self._tags:
-            may_block()
-            self._tags[tag] = tag_index(column)
-        return self._tags.get(tag)
-
-    def passing(self, predicates: tuple[Predicate, ...]) -> Array:
-        """Which rows pass every predicate, deleted or not."""
-        passes = self._filters.get(predicates)
-        if passes is None:
-            passes = np.ones(len(self), np.bool_)
-            for each in predicates:
-                index = self._tag_index(each.tag)
-                passes &= index is not None and index.passing(each)
-            if len(self._filters) >= _FILTERS_KEPT:
-                self._filters.clear()
-            self._filters[predicates] = passes
-        return passes
+    @cached_property
+    def filters(self) -> Filters:
+        return Filters(self.rows.tags, len(self))

@@ -1,6 +1,7 @@
 """Tags, and the conditions that filter on them."""
 
 import bisect
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -88,53 +89,77 @@ def _plain(column: Column) -> Column:
     return column.view(np.int64) if column.dtype.kind == "M" else column
 
 
-class _Sorted:
-    """A tag's sorted distinct values, and each row's rank among them."""
+class TagIndex(ABC):
+    """One tag of one segment, as an inverted index. Each distinct value has a code."""
+
+    def __init__(self, codes: Array, distinct: int) -> None:
+        """Each row's code, or -1 where it lacks the tag."""
+        self._codes = codes
+        self._postings = codes.argsort(kind="stable").astype(np.int32)
+        self._starts = np.bincount(codes + 1, minlength=distinct + 1).cumsum().astype(np.int32)
+
+    @abstractmethod
+    def matching(self, predicate: Predicate) -> Array:
+        """The codes of the values that pass, each once."""
+
+    def count(self, codes: Array) -> int:
+        return int((self._starts[codes + 1] - self._starts[codes]).sum())
+
+    def rows(self, codes: Array) -> Array:
+        """Ascending."""
+        starts = self._starts[codes]
+        sizes = self._starts[codes + 1] - starts
+        places = np.repeat(starts - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())
+        return np.asarray(np.sort(self._postings[places]))
+
+    def passing(self, codes: Array, rows: Array | None = None) -> Array:
+        """A mask over some rows, or all."""
+        passes = np.zeros(len(self._starts), np.bool_)  # the last stands for a missing value
+        passes[codes] = True
+        return np.asarray(passes.take(self._codes if rows is None else self._codes[rows]))
+
+
+class _Sorted(TagIndex):
+    """For numbers, booleans and times. Codes are ranks."""
 
     def __init__(self, column: Column) -> None:
-        present = np.flatnonzero(~missing(column))
+        present, codes = np.flatnonzero(~missing(column)), np.full(len(column), -1, np.int32)
         values = column[present].astype(np.int64 if column.dtype == object else column.dtype)
-        self._ranks = np.full(len(column), -1, np.int32)
-        self._values, self._ranks[present] = np.unique(_plain(values), return_inverse=True)
+        self._values, codes[present] = np.unique(_plain(values), return_inverse=True)
+        super().__init__(codes, len(self._values))
 
-    def passing(self, predicate: Predicate) -> Array:
-        passes = np.zeros(len(self._values) + 1, np.bool_)  # the last stands for a missing value
-        places, key = range(len(self._values)), self._values.item
-        for value in predicate.values:
+    def matching(self, predicate: Predicate) -> Array:
+        places, key, found = range(end := len(self._values)), self._values.item, [np.arange(0)]
+        for value in set(predicate.values):
             low = bisect.bisect_left(places, value, key=key)
             high = bisect.bisect_right(places, value, key=key)
             spans = {
                 "in": (low, high),
                 "<": (0, low),
                 "<=": (0, high),
-                ">": (high, -1),
-                ">=": (low, -1),
+                ">": (high, end),
+                ">=": (low, end),
             }
-            passes[slice(*spans[predicate.operator])] = True
-        return passes[self._ranks]
+            found.append(np.arange(*spans[predicate.operator]))
+        return np.concatenate(found)
 
 
-class _Hashed:
-    """A tag's distinct strings, and each row's position among them."""
+class _Hashed(TagIndex):
+    """For strings."""
 
     def __init__(self, column: Column) -> None:
-        words, self._codes = factorise(column)
+        words, codes = factorise(column)
         self._words = objects(words)
         self._lookup = Lookup(self._words)
+        super().__init__(codes, len(words))
 
-    def passing(self, predicate: Predicate) -> Array:
-        passes, values = np.zeros(len(self._words) + 1, np.bool_), objects(predicate.values)
-        if predicate.operator == "in":
-            passes[self._lookup.find(values)] = True
-            passes[-1] = False  # it stands for a missing value
-        else:
-            passes[:-1] = _RANGES[predicate.operator](self._words, values)
-        return passes[self._codes]
-
-
-type TagIndex = _Sorted | _Hashed
+    def matching(self, predicate: Predicate) -> Array:
+        values = objects(list(set(predicate.values)))
+        if predicate.operator != "in":
+            return np.flatnonzero(_RANGES[predicate.operator](self._words, values))
+        codes = self._lookup.find(values)
+        return codes[codes >= 0]
 
 
 def tag_index(column: Column) -> TagIndex:
-    """Of one tag of one segment."""
     return _Hashed(column) if kind_of(column) == "text" else _Sorted(column)

@@ -37,7 +37,7 @@ class Part:
         """The live rows that pass. None stands for all."""
         if not predicates:
             return self.alive
-        passes = self.segment.passing(predicates)
+        passes = self.segment.filters.mask(predicates)
         return passes if self.alive is None else passes & self.alive
 
     def mask(self, predicates: tuple[Predicate, ...] = ()) -> Array:
@@ -127,21 +127,24 @@ class Version:
         recall: float | None = 1.0,
     ) -> SearchResult:
         """With a recall of None, at the model's own setting."""
-        settings, searches, within = self.schema.settings, [], ANY_DISTANCE
-        found: list[SearchResult] = []
-        for part in self.parts:  # remote segments all work at once
-            segment, allowed = part.segment, part.allowed(predicates)
-            pending = segment.submit(queries, k, allowed, recall) if segment.remote else None
-            searches.append((segment, allowed, pending))
-        for segment, allowed, pending in searches:
+        settings, within, found = self.schema.settings, ANY_DISTANCE, list[SearchResult]()
+        pending = {  # remote segments all work at once
+            part: part.segment.submit(queries, k, part.allowed(predicates), recall)
+            for part in self.parts
+            if part.segment.remote
+        }
+        for part in self.parts:
             if len(found) == 1 and found[0].rows.shape[1] == k:
                 # Later parts are smaller, and need look no farther than the first's k-th neighbour.
                 within = found[0].distances[:, -1].copy()
-            found.append(
-                pending()
-                if pending
-                else segment.search(settings, queries, k, allowed, recall, within)
-            )
+            segment = part.segment
+            if segment.remote:
+                own = pending[part]()
+            elif predicates and (subset := segment.filters.subset(predicates)):
+                own = segment.filters.search(subset, segment.points, queries, k, part.alive, within)
+            else:
+                own = segment.search(settings, queries, k, part.allowed(predicates), recall, within)
+            found.append(own)
         return SearchResult.merge(found, self.starts, k) if len(found) > 1 else found[0]
 
     def gather(self, rows: Array, field: str) -> Array:

@@ -94,10 +94,9 @@ class QueryPlan:
 
     def _find(self, queries: PointSet, k: int) -> SearchResult:
         version, predicates, recall = self._version, self._predicates, self._request.recall
-        found = version.search(queries, k, predicates, recall)
         if (recall or version.schema.settings.recall) < 1:
-            self._monitor.offer(version, predicates, queries, found)
-        return found
+            return self._monitor.search(version, queries, k, predicates, recall)
+        return version.search(queries, k, predicates)
 
     def pieces(self, features: Features | None) -> list[Features]:
         """The rows, cut so that each piece takes a bounded amount of working memory."""
