@@ -10,13 +10,17 @@ import asyncio
 import contextlib
 import functools
 import itertools
+import logging
 import os
 import secrets
 import sys
+import time
+from pathlib import Path
 
 # A GPU machine's protobuf may be older than our generator. The messages use nothing new of it.
 os.environ["TEMPORARILY_DISABLE_PROTOBUF_VERSION_CHECK"] = "true"
 
+import numpy as np
 import torch
 
 import knnd
@@ -28,10 +32,32 @@ from knnd_server.api.dispatch import Dispatcher, LoopThread
 from knnd_server.api.grpc.knn import knn_handler
 from knnd_server.api.grpc.transport import Port, listen
 from knnd_server.models.catalog import Catalog
-from knnd_server.search.indexes.gpu import self_check
 from knnd_server.service.service import Service
 
 CHECKED = 200
+SETS = "clustered-128", "flat-128", "clustered-960", "decaying-960", "flat-960"
+
+
+def generated(name, count, queries, device):
+    """`flat` is normal noise, and `clustered` is as `harness.clustered`. `decaying` has such
+    clusters in all of its directions, and the i-th direction's variance falls as i^-1.4.
+    """
+    kind, dimensions = name.split("-")
+    shape, random = (count + queries, int(dimensions)), torch.Generator(device).manual_seed(0)
+    normal = functools.partial(torch.randn, generator=random, device=device)
+    rows = normal(shape)
+    if kind != "flat":
+        inner = 48 if kind == "clustered" else shape[1]
+        directions = torch.linalg.qr(normal(shape[1], inner))[0].T
+        owners = torch.randint(1000, shape[:1], generator=random, device=device)
+        spreads = (normal(1000, inner) > 0.43) * 0.8 + 0.1
+        latent = normal(1000, inner)[owners] + spreads[owners] * normal(shape[0], inner)
+        if kind == "clustered":
+            rows = latent @ directions + rows * shape[1] ** -0.5
+        else:
+            rows = (latent * torch.arange(1, inner + 1, device=device) ** -0.7) @ directions
+    train, test = np.split(rows.cpu().numpy(), [count])
+    return harness.Dataset(f"{kind} {count:,} x {dimensions}", train, None, test, None)
 
 
 def matmul_topk(points, dtype):
@@ -86,7 +112,9 @@ def true_distances(points, queries, k):
 
 
 def measure(data, device, clients, table):
+    start = time.perf_counter()
     local = clients[0].fit("bench", data.train, index="torch", device=device, replace=True)
+    fitted = time.perf_counter() - start
     remote, points = clients[1].model("bench"), torch.from_numpy(data.train).to(device)
     peers, true = peers_for(points), true_distances(points, data.test[:CHECKED], 100)
     for k, count in itertools.product((10, 100), sorted({1, 100, len(data.test)})):
@@ -115,6 +143,7 @@ def measure(data, device, clients, table):
             count / seconds["gRPC"],
             times(seconds["float32"] / seconds["knnd"]),
             others,
+            fitted,
         )
 
 
@@ -128,7 +157,9 @@ def main():
     parser.add_argument("--device", default="cuda:0", help="cpu only tries this script out")
     parser.add_argument("--points", type=int, default=1_000_000)
     parser.add_argument("--queries", type=int, default=10_000)
+    parser.add_argument("sets", nargs="*", default=SETS, help="KIND-COLUMNS, or an .npz file")
     arguments = parser.parse_args()
+    logging.basicConfig()  # which shows it if the kernels fail their check
     if (on_gpu := arguments.device != "cpu") and not torch.cuda.is_available():
         sys.exit("there is no GPU here")
     service = Service(Catalog(None))
@@ -138,18 +169,23 @@ def main():
         f"Rows a second on {torch.cuda.get_device_name(arguments.device) if on_gpu else 'the CPU'}"
     )
     table = Table(
-        title, "set", "k", "batch", "in process", "through gRPC", "lead over float32", "peers"
+        title,
+        "set",
+        "k",
+        "batch",
+        "in process",
+        "through gRPC",
+        "lead over float32",
+        "peers",
+        "fit s",
     )
     with knnd.Client(service) as local, knnd.connect(f"127.0.0.1:{port}", token=token) as remote:
-        for dimensions in (128, 768):
-            if on_gpu and not self_check.kernel_works(torch.device(arguments.device), dimensions):
-                print("The Triton kernel failed its check, so these are the plain path's figures.")
-            measure(
-                harness.clustered(arguments.points, dimensions, arguments.queries),
-                arguments.device,
-                (local, remote),
-                table,
-            )
+        for name in arguments.sets:
+            if (path := Path(name)).suffix == ".npz":
+                data = harness.load(path.parent, path.stem)
+            else:
+                data = generated(name, arguments.points, arguments.queries, arguments.device)
+            measure(data, arguments.device, (local, remote), table)
     loop.run(server.stop(None))
 
 

@@ -17,8 +17,8 @@ runpy.run_module("benchmarks.gpu", run_name="__main__")
 
 
 def test_it_runs_with_eager_imports_and_few_libraries():
-    small = "--device", "cpu", "--points", "600", "--queries", "1"
+    small = "--device", "cpu", "--points", "600", "--queries", "1", "clustered-64", "decaying-80"
     printed = subprocess.check_output(
         [sys.executable, "-c", SCRIPT, *small], cwd=Path(__file__).parents[1], text=True
     )
-    assert printed.count("at recall 1.0000") >= 6
+    assert printed.count("at recall 1.0000") >= 4

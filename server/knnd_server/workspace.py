@@ -22,6 +22,7 @@ NO_ROOM = Full, Overloaded
 _SMALL_CACHE = 1 << 20  # even a full server keeps these, so that it can answer
 
 _current: ContextVar["Workspace | None"] = ContextVar("workspace", default=None)
+_keeper: ContextVar[MemoryAccount | None] = ContextVar("keeper", default=None)
 
 
 @contextlib.contextmanager
@@ -96,14 +97,24 @@ def require(size: int) -> None:
         pass
 
 
+@contextlib.contextmanager
+def keeping(account: MemoryAccount) -> Iterator[None]:
+    """For work whose memory is reserved already: claims stay free, and what is `Kept` counts."""
+    before = _keeper.set(account)
+    try:
+        yield
+    finally:
+        _keeper.reset(before)
+
+
 class Kept:
     """Counts a cache as held for as long as this lives. Make it first, since it can be refused."""
 
     def __init__(self, size: int) -> None:
-        if space := _current.get():
-            with _as_full(), space.account.reserve(size, essential=size <= _SMALL_CACHE):
-                space.account.hold(size)
-            weakref.finalize(self, space.account.hold, -size).atexit = False
+        if account := space.account if (space := _current.get()) else _keeper.get():
+            with _as_full(), account.reserve(size, essential=size <= _SMALL_CACHE):
+                account.hold(size)
+            weakref.finalize(self, account.hold, -size).atexit = False
 
 
 def room_left() -> float:

@@ -1,7 +1,4 @@
-"""The GPU path.
-
-With no GPU, its kernel runs in Triton's interpreter and the rest on the CPU device.
-"""
+"""The GPU kernels, on a GPU if there is one, and otherwise in Triton's interpreter."""
 
 import json
 import os
@@ -13,122 +10,132 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import awkward
 import contract
-import knnd
+from cards import REAL, calls, card, data, on, unchecked  # noqa: F401
 from contract import points_of
-from knnd.settings import Settings
-from knnd_server.search import indexes
-from knnd_server.search.engine import EVERY_ROW
-from knnd_server.search.indexes.base import IndexSpec
-from knnd_server.search.indexes.gpu import brute_force, devices, self_check
-from knnd_server.search.indexes.gpu.index import Device, TorchIndex
+from knnd_server.search.engine import EVERY_ROW, frozen
+from knnd_server.search.indexes.gpu import codes, fused, kernel, launches
+from knnd_server.search.indexes.gpu.card import Card
 
-REAL = torch.cuda.is_available()
-WHERE = torch.device("cuda", 0) if REAL else torch.device("cpu")
-if not REAL:
-    os.environ["TRITON_INTERPRET"] = "1"
-pytest.importorskip("triton")
-from knnd_server.search.indexes.gpu import fused  # noqa: E402
+FEW = 150 if REAL else 4  # queries; the interpreter runs one program at a time
 
 
-def on(*layout):
-    return lambda points: TorchIndex(points, IndexSpec("torch"), None, list(layout))
-
-
-FUSED = Device(WHERE, 1 << 40, 1 << 28, fused=True)
-
-
-def data(dimensions=24, count=3000):
-    both = awkward.clustered(np.random.default_rng(0), count + 60, dimensions).astype(np.float32)
+def decaying(count, dimensions=160):
+    both = awkward.decaying(np.random.default_rng(0), count + FEW, dimensions)
     return both[:count], both[count:]
 
 
 @pytest.fixture
-def calls(monkeypatch):
-    """How many rows each search of a chunk covered, by path."""
-    seen = {"fused": [], "plain": []}
-    for name, module in (("fused", fused), ("plain", brute_force)):
-
-        def counted(chunk, batch, name=name, search=module.search):
-            found = search(chunk, batch)
-            seen[name].append(len(chunk))
-            return found
-
-        monkeypatch.setattr(module, "search", counted)
-    return seen
-
-
-@pytest.fixture
-def unchecked(monkeypatch):
-    monkeypatch.setattr(self_check, "kernel_works", lambda device, dimensions: True)
+def head(monkeypatch):
+    """Screens on a head wherever there can be one, though on so few points it does not pay."""
+    monkeypatch.setattr(codes, "_COLUMNS_PER_BYTE", 0)
+    monkeypatch.setattr(codes, "_MOST_LEFT", np.inf)
 
 
 @pytest.mark.parametrize("shape", awkward.SHAPES)
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
-def test_the_kernel_meets_the_contract(metric, shape, calls, unchecked, caplog):
-    contract.check_shape(on(FUSED), metric, shape, 2, largest=1500)
-    points = awkward.SHAPES[shape](np.random.default_rng(0), 900, 20)
-    contract.check_points(on(FUSED), metric, points[:-9], points[-9:], 4)
+def test_the_kernels_meet_the_contract(metric, shape, calls, unchecked, caplog):
+    for seed in range(awkward.EFFORT):
+        points, queries, k, allowed = awkward.example(shape, seed + len(metric), 2500)
+        contract.check_points(on(card()), metric, points, queries[:FEW], k, allowed)
+    points = awkward.SHAPES[shape](np.random.default_rng(0), 1500, 20)
+    contract.check_points(on(card()), metric, points[FEW:], points[:FEW], 4)
     assert calls["fused"] and not caplog.records
 
 
-def test_the_kernel_settles_ordinary_queries_at_once(calls, unchecked):
-    points, queries = (points_of(rows, "euclidean") for rows in data(count=6000))
-    found = on(FUSED)(points).candidates(queries, 10, 320, EVERY_ROW)
-    assert (found.floors > found.bounds[:, 9] * 1.001).all() and not calls["plain"]
+@pytest.mark.parametrize("shape", ["decaying", "gaussian", "outliers", "far_clusters", "spiky"])
+def test_a_head_and_its_tail_meet_the_contract(shape, calls, unchecked, head, caplog):
+    random = np.random.default_rng(0)
+    both = awkward.SHAPES[shape](random, 2700, 150)
+    both[1] = both[-1]
+    both[2] *= 1e4
+    allowed = random.random(len(both) - FEW) < 0.8
+    contract.check_points(on(card()), "euclidean", both[FEW:], both[:FEW], 5, allowed)
+    assert set(calls["columns"]) == {64} and not caplog.records
 
 
-def test_the_bound_needs_half_precisions_error(monkeypatch, unchecked):
-    both = np.random.default_rng(0).normal(size=(2040, 8))
-    both += np.random.default_rng(1).choice([-40, 40], (2040, 1))
-    contract.check_points(on(FUSED), "euclidean", both[:2000], both[2000:], 10)
-    monkeypatch.setattr(fused, "half_error", lambda dimensions: (1e-6, 0.0))
-    with pytest.raises(AssertionError):
-        contract.check_points(on(FUSED), "euclidean", both[:2000], both[2000:], 10)
+def test_a_head_is_chosen_only_where_it_rules_out_nearly_everything():
+    random = np.random.default_rng(0)
+    flat = random.standard_normal((200_000, 192), np.float32)
+    assert codes.choose_coder(points_of(flat[:20_000], "euclidean")).directions is None
+    flat[:, 12:] *= 0.02
+    assert codes.choose_coder(points_of(flat, "euclidean")).columns == 64
 
 
-@pytest.mark.parametrize("use_kernel", [False, True])
+@pytest.mark.parametrize("outlier", [1, 1e6])
+def test_ordinary_queries_are_settled_at_once(outlier, calls, unchecked):
+    points, queries = data(count=6000)
+    points[0] *= outlier
+    index = on(card())(points_of(points, "euclidean"))
+    found = index.candidates(points_of(queries[:FEW], "euclidean"), 10, 400, EVERY_ROW)
+    assert (found.floors > found.bounds[:, 9] * 1.0001).all() and not calls["plain"]
+
+
+def test_the_second_round_finds_what_a_head_ranks_late(calls, unchecked, head):
+    both = np.random.default_rng(0).normal(size=(3000 + FEW, 150))
+    both[:, 40:] *= 0.5
+    index = on(card())(points_of(both[FEW:], "euclidean"))
+    found = index.candidates(points_of(both[:FEW], "euclidean"), 10, 400, EVERY_ROW)
+    true = contract.oracle.distances(both[FEW:], both[:FEW], "euclidean")
+    assert np.array_equal(found.rows[:, :10], true.argsort()[:, :10])
+    assert (found.floors > found.bounds[:, 9]).all() and not calls["plain"]
+
+
+def test_each_program_loops_over_several_tiles(monkeypatch, unchecked):
+    spans, real = [], kernel.screen.run
+    monkeypatch.setattr(kernel.screen, "run", lambda *a, **k: spans.append(a[7]) or real(*a, **k))
+    points, queries = data(count=1500)
+    contract.check_points(on(card(multiprocessors=1)), "euclidean", points, queries[:FEW], 4)
+    assert min(spans) >= 2
+    spans.clear()
+    launches.self_check.check(card(), 64, launches.candidates(64)[-1])
+    assert spans[0] >= 6
+
+
 @pytest.mark.parametrize(
-    "sizes",
-    [
-        [(1 << 40, 1 << 17)],
-        [(0, 1 << 18)],
-        [(400_000, 1 << 17)],
-        [(1 << 40, 1 << 26), (0, 1 << 18)] * 2,
-    ],
-    ids=["tiled", "streamed", "partly resident", "four devices"],
+    ("term", "centre", "spread"), [("DRIFT", 0.5, 1e-3), ("slack", 0, 1e-9)], ids=["DRIFT", "slack"]
 )
-def test_any_layout_gives_the_same_answer(sizes, use_kernel, calls, unchecked):
-    points, queries = data()
-    allowed = np.random.default_rng(1).random(len(points)) < 0.7
-    build = on(*(Device(WHERE, *size, use_kernel) for size in sizes))
-    contract.check_points(build, "euclidean", points, queries[:12], 5, allowed)
-    assert max(calls["fused" if use_kernel else "plain"]) < len(points) / 2
+def test_the_floor_holds_and_needs_each_of_its_terms(term, centre, spread, monkeypatch):
+    rows = (centre + spread * np.random.default_rng(0).normal(size=(300, 2))).astype(np.float32)
+    coder, true = codes.Coder(64, 256.0), contract.oracle.distances(rows, rows, "euclidean")
+    coded = coder.encode(torch.from_numpy(rows))[0].double().numpy()
+    arguments = contract.oracle.distances(coded, coded, "euclidean") ** 2, (rows**2).sum(1)[:, None]
+    assert (coder.floors(*arguments) <= true).all()
+    monkeypatch.setattr(codes if term == "DRIFT" else codes.Coder, term, 0.0)
+    monkeypatch.setattr(codes.Coder, "error", 0.0)
+    assert (coder.floors(*arguments) > true).any()
 
 
-def test_running_out_of_memory_shrinks_the_tile_and_then_streams(monkeypatch):
-    real, tried = brute_force.search, []
+class _Waits(TorchDispatchMode):
+    """The operations whose results the host must wait for."""
 
-    def short_of_memory(chunk, batch):
-        tried.append(batch.work_bytes)
-        if batch.work_bytes > 1 << 18 or len(chunk) > 1024:
-            raise torch.OutOfMemoryError
-        return real(chunk, batch)
+    seen = ()
 
-    monkeypatch.setattr(brute_force, "search", short_of_memory)
-    contract.check_points(on(Device(WHERE, 1 << 40, 1 << 26, False)), "manhattan", *data(), 5)
-    assert tried[0] == 1 << 26 and tried[-1] == 1 << 18
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        if {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & {*operation.tags}:
+            self.seen += (operation,)
+        return operation(*arguments, **keywords or {})
 
 
-def test_a_device_with_no_memory_at_all_refuses_the_query(monkeypatch):
-    def never(chunk, batch):
-        raise torch.OutOfMemoryError
-
-    monkeypatch.setattr(brute_force, "search", never)
-    with pytest.raises(knnd.Overloaded, match="no free memory"):
-        contract.check_points(on(Device(WHERE, 1 << 40, 1 << 26, False)), "euclidean", *data(), 5)
+@pytest.mark.parametrize("room", [None, 0], ids=["resident", "streamed"])
+def test_a_block_waits_for_the_card_once(room, unchecked, head):
+    points, queries = (points_of(rows, "euclidean") for rows in decaying(3000))
+    own, marks = card(room, work_bytes=1 << 21), []
+    index, mark = on(own)(points), own.mark
+    own.mark = lambda: marks.append(1) or mark()
+    allowed = frozen(np.arange(3000) % 7 > 0)
+    if REAL:
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        with _Waits() as waits:
+            index.candidates(queries, 10, 400, allowed)
+    finally:
+        if REAL:
+            torch.cuda.set_sync_debug_mode("default")
+    assert len(marks) == 1 and not waits.seen
 
 
 def test_a_narrowed_float32_product_stays_exact(monkeypatch):
@@ -139,80 +146,88 @@ def test_a_narrowed_float32_product_stays_exact(monkeypatch):
         "addmm",
         lambda c, a, b, **kw: real(c, a.bfloat16().float(), b.bfloat16().float(), **kw),
     )
-    cpu = Device(torch.device("cpu"), 1 << 40, 1 << 26, False)
-    contract.check_points(on(cpu), "euclidean", *data(), 5)
+    contract.check_points(on(Card()), "euclidean", *data(), 5)
+
+
+def test_torchs_default_type_and_autocast_change_nothing(calls, caplog):
+    points, queries = data()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.autocast(card().where.type, torch.bfloat16):
+            for metric in ("euclidean", "manhattan"):
+                contract.check_points(on(card()), metric, points, queries[:FEW], 5)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert 3000 in calls["fused"] and not caplog.records
 
 
 class TestFirstUse:
-    @pytest.fixture(autouse=True)
-    def forget(self):
-        self_check.kernel_works.cache_clear()
-        yield
-        self_check.kernel_works.cache_clear()
+    def search(self, own=None):
+        points, queries = data()
+        contract.check_points(on(own or card()), "euclidean", points, queries[:FEW], 5)
 
-    def test_a_sound_kernel_is_used(self, calls, caplog):
-        contract.check_points(on(FUSED), "euclidean", *data(), 5)
-        assert 3072 in calls["fused"] and not caplog.records
-
-    @pytest.mark.parametrize("fault", ["does not compile", "loses bits", "finds nothing"])
+    @pytest.mark.parametrize("fault", ["does not compile", "loses bits", "stops after one tile"])
     def test_a_faulty_kernel_is_logged_and_passed_over(self, fault, monkeypatch, calls, caplog):
-        halved = fused.halved
+        real = kernel.screen.run
 
-        def faulty(values, scale):
+        def faulty(queries, squares, *rest, **options):
             if fault == "does not compile":
                 raise RuntimeError("ptxas failed")
-            codes = halved(values, scale)
-            return (codes / 4096).round() * 4096 if fault == "loses bits" else codes * torch.nan
+            real(
+                (queries / 2).round() * 2 if "bits" in fault else queries, squares, *rest, **options
+            )
+            if "tile" in fault:
+                each, span = options["POINTS"] // fused.GROUP, rest[5]
+                rest[2][:, torch.arange(rest[3]) // each % span > 0] = 0x7F00
 
-        monkeypatch.setattr(fused, "halved", faulty)
-        contract.check_points(on(FUSED), "euclidean", *data(), 5)
+        monkeypatch.setattr(kernel.screen, "run", faulty)
+        self.search()
         assert "plain PyTorch" in caplog.text
-        assert 3072 in calls["plain"] and 3072 not in calls["fused"]
+        assert 3000 in calls["plain"] and 3000 not in calls["fused"]
+
+    def test_a_passing_lack_of_memory_does_not_disable_the_kernels(
+        self, monkeypatch, calls, caplog
+    ):
+        real, failures = launches.self_check.check, [torch.OutOfMemoryError()]
+
+        def once(*arguments):
+            if failures:
+                raise failures.pop()
+            real(*arguments)
+
+        monkeypatch.setattr(launches.self_check, "check", once)
+        self.search()
+        assert not failures and 3000 in calls["fused"] and not caplog.records
+
+    def test_the_quickest_launch_that_fits_is_chosen_once(self, monkeypatch):
+        first, second = launches.candidates(64)[:2]
+        timed, seconds = [], {first: 2.0, second: 1.0}
+
+        def clock(card, columns, launch):
+            timed.append(launch)
+            if launch not in seconds:
+                raise launches.OutOfResources(2, 1, "shared memory")
+            return seconds[launch]
+
+        monkeypatch.setattr(launches, "_seconds", clock)
+        monkeypatch.setattr(launches.self_check, "check", lambda *_: None)
+        own = card()
+        assert launches.best_launch(own, 64) == launches.best_launch(own, 64) == second
+        assert timed == launches.candidates(64)
+        del seconds[second]
+        assert launches.best_launch(card(), 64) == first
 
 
-def test_it_compiles_to_tensor_core_instructions_that_fit_in_shared_memory():
+def test_the_kernels_compile_to_tensor_core_instructions_with_no_spills():
     variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("compile_kernel.py")
     built = json.loads(subprocess.check_output([sys.executable, script], env=variables))
-    assert {each["capability"] for each in built} == {80, 90}
-    for each in built:
-        assert each["tensor_cores"], each
-        assert each["shared"] <= 99 * 1024, each  # the least of any GPU from sm_80 on
-
-
-class TestChoosingADevice:
-    @pytest.fixture(autouse=True)
-    def forget(self):
-        real = devices.gpus
-        real.cache_clear()
-        yield
-        real.cache_clear()
-
-    def test_cuda_without_a_gpu_is_refused(self, client, monkeypatch):
-        monkeypatch.setattr(devices, "_driver_sees_gpu", lambda: False)
-        with pytest.raises(knnd.InvalidInput, match="no NVIDIA GPU"):
-            client.fit("m", [[1.0]], device="cuda")
-
-    def test_a_gpu_without_torch_says_how_to_install_it(self, client, monkeypatch, caplog):
-        monkeypatch.setattr(devices, "_driver_sees_gpu", lambda: True)
-        monkeypatch.setattr(devices, "has_torch", lambda: False)
-        with pytest.raises(knnd.InvalidInput, match="pip install"):
-            client.fit("m", [[1.0]], device="cuda")
-        assert "pip install" in caplog.text
-
-    def test_auto_takes_a_gpu_for_large_models_only(self, monkeypatch):
-        monkeypatch.setattr(devices, "gpus", lambda: (2, ""))
-        large = points_of(np.zeros((1 << 18, 64), np.uint8), "euclidean")
-        assert indexes.choose_index(Settings(), large) == IndexSpec("torch", "cuda")
-        assert indexes.choose_index(Settings(), large[:1000]) == IndexSpec("scan", "cpu")
-        assert indexes.choose_index(Settings(device="cpu"), large) == IndexSpec("scan", "cpu")
-        assert indexes.choose_index(Settings(device="cuda:1"), large[:1000]) == IndexSpec(
-            "torch", "cuda:1"
-        )
-        with pytest.raises(knnd.InvalidInput, match="0 to 1"):
-            indexes.check_index(Settings(device="cuda:2"), large)
-
-    def test_a_gpu_model_is_still_served_where_there_is_none(self, monkeypatch):
-        monkeypatch.setattr(devices, "gpus", lambda: (0, "none"))
-        points = points_of(np.zeros((1000, 64)), "euclidean")
-        assert indexes.choose_index(Settings(device="cuda"), points) == IndexSpec("scan", "cpu")
+    products = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
+    assert {each["capability"] for each in built["screen"]} == set(products)
+    for each in built["screen"]:
+        assert each["products"] == [products[each["capability"]]] and not each["spilled"], each
+        if each["capability"] == 89:  # the least of any GPU from sm_80 on
+            assert each["shared"] <= 99 * 1024, each
+        if (each["capability"], each["columns"]) == (90, 128):
+            assert each["registers"] <= 128, each
+    assert [each["spilled"] for each in built["others"]] == [0] * 4

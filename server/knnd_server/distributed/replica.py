@@ -11,6 +11,7 @@ from knnd_server.models.catalog import Catalog
 from knnd_server.models.model import Model
 from knnd_server.models.persistence import Persistence, Sharding
 from knnd_server.storage import Commit, DataDirectory, FitStore
+from knnd_server.workspace import keeping
 
 _log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.5
@@ -39,7 +40,7 @@ class Replica(Catalog):
         current = self.peek(name)
         for _ in range(_TRIES):
             stamp = self.directory.stamp(name)
-            with self.memory.reserve(0) as room:
+            with self.memory.reserve(0) as room, keeping(self.memory):
                 try:
                     saved = Persistence(self._store(name), self.sharding)
                     version = saved.load([], room, current.version if current else None)

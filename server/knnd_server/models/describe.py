@@ -19,12 +19,13 @@ def _largest(version: Version) -> Segment:
 def summary(version: Version) -> dict[str, Any]:
     """The fields of ModelInfo that a manifest records for listings."""
     schema = version.schema
-    recipe = choose_index(schema.settings, _largest(version).points)
+    largest = _largest(version)
+    recipe = choose_index(schema.settings, largest.points)
     return {
         "task": schema.task.name,
         "dimensions": schema.encoding.dimensions,
         "index": recipe.name,
-        "device": recipe.device,
+        "device": "cuda" if largest.searcher and largest.searcher.uses_gpu else recipe.device,
     }
 
 

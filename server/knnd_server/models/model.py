@@ -22,6 +22,7 @@ from knnd_server.models.segment import Segment
 from knnd_server.models.segment_files import write_segment
 from knnd_server.models.version import Part, Version
 from knnd_server.models.writes import Write, apply, next_revision, swapped
+from knnd_server.workspace import keeping
 
 _LOCAL_BYTES = 32 << 20  # a sharded model's larger segments move to the cluster
 
@@ -205,7 +206,7 @@ class Model:
                     if self.saved.store.manifest is not before:
                         self.retire()
             return
-        with room:
+        with room, keeping(self._memory):
             merged, encoding = self._rewritten(parts), self.version.schema.encoding
             for segment in merged:  # so that neither the next caller nor the lock waits for these
                 segment.build_lookups()

@@ -7,7 +7,7 @@ from knnd_server.models.schema import Schema
 from knnd_server.models.segment import Segment
 from knnd_server.search import aligned_copy, index_cache_key
 from knnd_server.storage import Folder, stem_of
-from knnd_server.workspace import Workspace, beyond_a_piece
+from knnd_server.workspace import Workspace, beyond_a_piece, keeping
 
 
 def write_segment(folder: Folder, segment: Segment) -> str:
@@ -34,7 +34,8 @@ def read_segment(
     for state, key in folder.read_indexes(segment.name):
         if key == index_cache_key(schema.settings, segment.points):
             state.update({name: aligned_copy(array) for name, array in state.items()})
-            segment.build_index(schema.settings, state)
+            with keeping(room.account):
+                segment.build_index(schema.settings, state)
             segment.index_cached = True
     room.insist(held)
     return segment, schema

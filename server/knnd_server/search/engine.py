@@ -119,13 +119,15 @@ class _Search[P: PointSet]:
             return found
         most = min(index.max_batch, index.max_candidates // width) if index else shape[0]
         columns = self.points.metric.vector_width(self.points.scratch) or 1
+        least = max(min(_THREAD_WORK // self.points.size, 128), 8 if approximate else 1)
+        overlapped = index.overlapped if index else 0
         POOL.run_paced(
             lambda part: self._fill(index, queries[part], widths, within[part], found[part]),
             len(queries),
             most=max(min(most, _BLOCK_VALUES // columns), 1),
             row_seconds=self._worst_seconds(index, width),
-            least=max(min(_THREAD_WORK // self.points.size, 128), 8 if approximate else 1),
-            alone=index is not None and index.own_threads,
+            least=overlapped or least,
+            alone=index is not None and index.own_threads and not overlapped,
         )
         return found
 

@@ -87,8 +87,8 @@ def _flat(shape: _Shape, spec: IndexSpec) -> Footprint:
 
 
 def _torch(shape: _Shape, spec: IndexSpec) -> Footprint:
-    size = shape.floats + 8 * shape.count
-    return Footprint(size, 8 * shape.count) if spec.device == "cpu" else Footprint(0, size)
+    """What a GPU has no room for is counted when that is known."""
+    return Footprint(shape.floats + 4 * shape.count if spec.device == "cpu" else 0, 0)
 
 
 def _lsh(shape: _Shape, spec: IndexSpec) -> Footprint:

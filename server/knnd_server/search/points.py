@@ -207,4 +207,8 @@ class Scaler:
     ) -> tuple[Array, Array]:
         """Scaled coordinates, zero-padded to `width`, and their squared lengths."""
         out: Array = np.zeros((len(points), max(width, points.dimensions)), dtype)
-        return out, scaling.scale_rows(points.values, points.lengths, self.centre, self.scale, out)
+        return out, self.transform_into(points, out)
+
+    def transform_into(self, points: Points, out: Array) -> Array:
+        """Returns the squared lengths."""
+        return scaling.scale_rows(points.values, points.lengths, self.centre, self.scale, out)

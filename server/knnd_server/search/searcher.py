@@ -9,6 +9,7 @@ from knnd.values import Array
 from knnd_server.search import indexes
 from knnd_server.search.duplicates import Duplicates, copy_ranks
 from knnd_server.search.engine import SearchResult, search
+from knnd_server.search.gpu_routing import GpuRoute, gpu_route
 from knnd_server.search.guard import Guarded
 from knnd_server.search.indexes.base import ANY_DISTANCE, ApproximateIndex, Index, IndexState
 from knnd_server.search.indexes.sizes import LEAST_TUNED
@@ -32,6 +33,7 @@ class Searcher:
         self._exact: Index[Any] | None = indexes.build(spec, vectors, _part(saved, "exact."))
         self._approximate: ApproximateIndex | None = None
         self._duplicates: Duplicates | None = None
+        self._gpu: GpuRoute | None = None
         if len(points) < LEAST_TUNED or not isinstance(points, Points):
             return
         assert isinstance(vectors, Points)
@@ -50,6 +52,14 @@ class Searcher:
                 self._tuner.measure_all()
                 self._approximate.add_held_out(vectors)
             self.expected_recall()
+        self._gpu = gpu_route(
+            points, settings, lambda queries, recall: self.search(queries, settings.k, None, recall)
+        )
+
+    @property
+    def uses_gpu(self) -> bool:
+        """Whether `auto` sends any size of batch to one."""
+        return self._gpu is not None and self._gpu.used
 
     def state(self) -> IndexState:
         """What is worth keeping on disk."""
@@ -80,10 +90,12 @@ class Searcher:
         within: Array = ANY_DISTANCE,
     ) -> SearchResult:
         """With no recall, at the model's own setting."""
+        settings, target, wanted = self._settings, recall or self._settings.recall, k
+        if self._gpu and (gpu := self._gpu.index_for(len(queries), exact=target == 1)):
+            return search(cast(Points, self._points), gpu, cast(Points, queries), k, allowed)
         if self._duplicates and allowed is None and (few := self._duplicates.deduplicated(k)):
             found = search(few.points, few.index, cast(Points, queries), k, None)
             return SearchResult(few.rows[found.rows], found.distances)
-        settings, target, wanted = self._settings, recall or self._settings.recall, k
         index: Index[Any] | None = None
         share = (
             1.0 if target == 1 or allowed is None else int(np.count_nonzero(allowed)) / len(allowed)

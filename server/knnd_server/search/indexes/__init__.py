@@ -14,8 +14,7 @@ from knnd_server.search.kernels.jit import BUILD
 from knnd_server.search.points import Points, PointSet
 from knnd_server.search.sparse_points import SparsePoints
 
-_GPU_VALUES = 1 << 24  # under this many, the CPU is done in the time that launches and copies take
-_FEW = 16  # dimensions; trees and boxes then skip nearly everything, which a GPU cannot
+_FEW = 16  # dimensions; a tree then skips nearly everything
 
 
 def check_index(settings: Settings, points: PointSet) -> None:
@@ -41,15 +40,15 @@ def check_index(settings: Settings, points: PointSet) -> None:
 
 
 def choose_index(settings: Settings, points: PointSet) -> IndexSpec:
-    """The index and device. A model moved to a machine that lacks its own gets what is there."""
+    """The index and device. A model moved to a machine that lacks its own gets what is there.
+
+    Where both are `auto` it is on the CPU, and `gpu_routing` may add a GPU beside it.
+    """
     name, device = settings.index, settings.device
     if not isinstance(points, Points):
         return IndexSpec("scan")
     few = points.metric.vector_width(points.dimensions) <= _FEW
-    if name == "auto" and device == "auto":
-        wants_gpu = not few and points.size >= _GPU_VALUES
-    else:
-        wants_gpu = name in ("auto", "torch") and device != "cpu"
+    wants_gpu = device.startswith("cuda") or (name, device) == ("torch", "auto")
     device = "cuda" if device == "auto" else device
     if wants_gpu and INDEXES["torch"].serves(points.metric.power) and devices.usable(device):
         return IndexSpec("torch", device)

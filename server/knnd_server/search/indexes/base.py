@@ -105,6 +105,13 @@ class Index[Queries: PointSet](ABC):
     prunes = False
     """Whether it fills only the room that it needs, so that a wide list costs nothing."""
 
+    @property
+    def overlapped(self) -> int:
+        """With `own_threads`: blocks of this many queries are still worth running side by side,
+        so that one is refined while a device searches the next. 0 if none are.
+        """
+        return 0
+
     @abstractmethod
     def candidates(self, queries: Queries, k: int, width: int, allowed: Array) -> Candidates:
         """At most `width` rows a query, where k < width < the count of allowed rows.
@@ -125,6 +132,10 @@ class Index[Queries: PointSet](ABC):
     def filtered(self, allowed: Array, passing: int, queries: int) -> Self | None:
         """An index of only the `passing` allowed rows, where this many queries would repay it."""
         return None
+
+    def settle(self) -> bool:
+        """Moves what it can to where it is searched. Returns whether all of it is there now."""
+        return True
 
     def state(self) -> IndexState | None:
         """Arrays worth keeping on disk, because they are slow to compute."""

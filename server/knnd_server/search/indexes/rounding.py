@@ -21,20 +21,25 @@ def float32_error(dimensions: int) -> float:
     return 2.02 * (dimensions + 8) * FLOAT32
 
 
-def l2_floors(last: Array, squares: Array, error: float, lost: float = _UNDERFLOW) -> Array:
-    """From the last squared distance, wrong by at most error x (|q|^2 + |x|^2) + lost.
+def unless_far(floors: Array, squares: Array) -> Array:
+    """Scaling clips a query that is far enough out, so nothing is proven of it."""
+    return np.where(squares < FAR * FAR, floors, 0.0)
+
+
+def l2_floors(last: Array, squares: Array, error: float) -> Array:
+    """From the last squared distance, wrong by at most error x (|q|^2 + |x|^2).
 
     A row at distance D has |x|^2 <= 1.25 |q|^2 + 5 D^2, so a far outlier loosens nobody's floor.
     """
-    floors = np.sqrt(np.maximum(last - 2.25 * error * squares - lost, 0) / (1 + 5 * error))
-    return np.where(squares < FAR * FAR, floors, 0.0)
+    least = np.maximum(last - 2.25 * error * squares - _UNDERFLOW, 0) / (1 + 5 * error)
+    return unless_far(np.sqrt(least), squares)
 
 
 def direct_floors(last: Array, squares: Array, dimensions: int, power: float) -> Array:
     """From the last distance by float32 differences. Casting moved q and x by FLOAT32 of each."""
     sizes = np.sqrt(squares * (dimensions if power == 1 else 1))
     least = last - 2.02 * FLOAT32 * sizes - math.sqrt(_UNDERFLOW)
-    return np.where(squares < FAR * FAR, least / (1 + float32_error(dimensions)), 0.0)
+    return unless_far(least / (1 + float32_error(dimensions)), squares)
 
 
 def down(bounds: Array) -> Array:

@@ -1,81 +1,84 @@
-"""Chunks of points as tensors, kept on a device or streamed through it."""
+"""A run of points as tensors, and a batch of queries for it."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from knnd.values import Array
+from knnd_server.search.indexes.base import Candidates, PruningIndex
+from knnd_server.search.indexes.gpu.card import Card
+from knnd_server.search.indexes.gpu.codes import Coder
 
-PADDING = 128  # rows; a whole number of the kernel's tiles
-HALF_SCALE = 2.0**14  # takes coordinates within [-1, 1] to the top of float16's range
-_HALF_COLUMNS = 64
+PADDING = 512  # rows; a whole number of the kernels' tiles, and of 16 groups
+_ENCODED_VALUES = 1 << 23  # at once
+
+Pending = Callable[[], Candidates]
+"""Reads a search's result, once the device has finished it."""
 
 
-def halved(values: Tensor, scale: Tensor | float) -> Tensor:
-    """Scaled float16 values, with zero columns up to a whole step of the kernel."""
-    return torch.nn.functional.pad((values * scale).half(), (0, -values.shape[1] % _HALF_COLUMNS))
-
-
-def upload(array: Array, device: torch.device) -> Tensor:
-    """Through pinned memory, so that the copy does not hold up this thread."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+def padded(count: int) -> int:
+    return count + -count % PADDING
 
 
 @dataclass(frozen=True)
 class Chunk:
-    rows: Tensor
-    """int32: the stored row in each place. Padding repeats row 0."""
+    first: int
+    """The stored row of its first point."""
     values: Tensor
     """float32, centred and scaled."""
     squares: Tensor
-    """Squared lengths. Infinite for padding, and for rows that are not allowed."""
-    halves: Tensor | None = None
+    """Of the codes if it has any, or else of the values. With padding, which is infinite, as are
+    the rows that are not allowed."""
+    codes: Tensor | None = None
+    """With padding."""
+
+    @classmethod
+    def of(cls, first: int, values: Tensor, coder: Coder | None) -> "Chunk":
+        count, codes = len(values), None
+        squares = values.new_full((padded(count),), torch.inf)
+        if coder:
+            codes = values.new_zeros((padded(count), coder.columns), dtype=torch.float16)
+        step = max(_ENCODED_VALUES // values.shape[1], 1)
+        for start in range(0, count, step):
+            part = slice(start, min(start + step, count))
+            if coder and codes is not None:
+                codes[part], squares[part] = coder.encode(values[part])
+            else:
+                squares[part] = values[part].square().sum(1)
+        return cls(first, values, squares, codes)
 
     def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, span: slice) -> "Chunk":
-        halves = None if self.halves is None else self.halves[span]
-        return Chunk(self.rows[span], self.values[span], self.squares[span], halves)
-
-    def to(self, device: torch.device) -> "Chunk":
-        moved = (t.to(device, non_blocking=True) for t in (self.rows, self.values, self.squares))
-        return Chunk(*moved)
-
-    def on_host(self, pinned: bool) -> "Chunk":
-        tensors = (tensor.cpu() for tensor in (self.rows, self.values, self.squares))
-        return Chunk(*(tensor.pin_memory() if pinned else tensor for tensor in tensors))
-
-    def with_halves(self) -> "Chunk":
-        if self.halves is not None:
-            return self
-        return dataclasses.replace(self, halves=halved(self.values, HALF_SCALE))
+        return len(self.values)
 
     def only(self, allowed: Tensor | None) -> "Chunk":
+        """`allowed` is for all the stored rows, and PADDING more."""
         if allowed is None:
             return self
-        return dataclasses.replace(self, squares=self.squares.where(allowed[self.rows], torch.inf))
+        own = allowed[self.first : self.first + len(self.squares)]
+        return dataclasses.replace(self, squares=self.squares.where(own, torch.inf))
 
 
-def streamed(chunks: Iterable[Chunk], device: torch.device) -> Iterator[Chunk]:
-    """Host chunks on the device. A side stream copies each while the one before is searched."""
-    if device.type != "cuda":
-        yield from chunks
-        return
-    main, side = torch.cuda.current_stream(device), torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-    ready = None
-    for chunk in chunks:
-        with torch.cuda.stream(side):
-            arriving = chunk.to(device)
-        if ready is not None:
-            yield ready
-        main.wait_stream(side)
-        for tensor in (arriving.rows, arriving.values, arriving.squares):
-            tensor.record_stream(main)  # or the allocator could reuse it while `main` reads it
-        ready = arriving
-    if ready is not None:
-        yield ready
+@dataclass(frozen=True)
+class Batch:
+    """Scaled queries, and what to find for them."""
+
+    card: Card
+    values: Tensor
+    squares: Array
+    power: float
+    k: int
+    width: int
+    work_bytes: int
+    """What a search may allocate at once."""
+
+    @property
+    def kept(self) -> int:
+        """How many rows to return once they are ranked in float32: few, until a search widens."""
+        widened = self.width > PruningIndex.width(self.k)
+        return self.width if widened else min(self.width, self.k + self.k // 4 + 4)
+
+    def __getitem__(self, part: slice) -> "Batch":
+        return dataclasses.replace(self, values=self.values[part], squares=self.squares[part])

@@ -1,134 +1,122 @@
-"""Searches a chunk with the Triton kernel, and refines its survivors on the device."""
+"""Searches a chunk with the Triton kernels, in buffers whose sizes are known beforehand."""
 
-import math
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from knnd.values import Array
 from knnd_server.search.indexes import rounding
 from knnd_server.search.indexes.base import Candidates
 from knnd_server.search.indexes.gpu import kernel
-from knnd_server.search.indexes.gpu.brute_force import Batch
-from knnd_server.search.indexes.gpu.chunks import HALF_SCALE, Chunk, halved
+from knnd_server.search.indexes.gpu.card import Card
+from knnd_server.search.indexes.gpu.chunks import Batch, Chunk, Pending
+from knnd_server.search.indexes.gpu.codes import DRIFT, Coder
 
-_SAMPLED = 8  # one point in this many sets the thresholds. Chunks are in random order.
-_PASSING = 5  # a threshold lets in about one row for each this many of a search's width
-_ROOM = 4  # the error bound lets in more, so there is room for this many times the width
-_WORDS = kernel.POINTS // kernel.WORD
-
-
-def half_error(dimensions: int) -> tuple[float, float]:
-    """Of a squared distance from float16 codes: relative to |q|^2 + |x|^2, and absolute.
-
-    Rounding q and x costs 2^-11 each. Tensor cores truncate their sums, so each term is allowed
-    2^-22. A coordinate under float16's normal range may be flushed to zero, which loses 2^-27 of
-    the query's largest coordinate, or 2^-28 of the points' range.
-    """
-    relative = 1.01 * 2.0**-10 + (dimensions + 16) * 2.0**-22 + math.sqrt(dimensions) * 2.0**-26
-    return relative + 2.0**-14, dimensions * 2.0**-41
+GROUP: int = kernel.GROUP.value
+OPTIONS = {"enable_fp_fusion": True}  # Triton's default is about to change
+_WAVES = 8  # of programs over the chip, so that the last and partial one matters little
+_FEWEST_BINS = 2048
 
 
-def _programs(device: torch.device) -> int:
-    """Enough to keep every multiprocessor busy."""
-    if device.type != "cuda":
-        return 2
-    return 2 * int(torch.cuda.get_device_properties(device).multi_processor_count)
+@dataclass(frozen=True)
+class Launch:
+    """Settings of the `screen` kernel."""
+
+    queries: int
+    points: int
+    depth: int
+    """Columns in one product. Where that is all of them, a program loads its queries once."""
+    warps: int
+    stages: int
 
 
-class Launcher:
-    """The kernel's arguments for one batch on one chunk."""
+def programs(card: Card, blocks: int) -> int:
+    """How many share the points, for each block of queries."""
+    return max((_WAVES if blocks > 1 else 2) * card.multiprocessors // blocks, 1)
 
-    def __init__(self, chunk: Chunk, queries: Tensor) -> None:
-        self._chunk, self._count = chunk.with_halves(), len(queries)
-        self._block = min(kernel.LAUNCHES) if len(queries) <= 32 else max(kernel.LAUNCHES)
-        padded = torch.nn.functional.pad(queries, (0, 0, 0, -len(queries) % self._block))
-        # Each query gets a power of two of its own, so that none leaves float16's range.
-        largest = padded.abs().amax(1).clamp(min=2.0**-60)
-        powers = largest / torch.frexp(largest).mantissa
-        self._codes = halved(padded, HALF_SCALE / powers[:, None])
-        self._factors = powers * (-2 / HALF_SCALE**2)
-        self._blocks = len(padded) // self._block
 
-    def _splits(self, tiles: int, least: int) -> int:
-        return min(max(-(-_programs(self._codes.device) // self._blocks), least), tiles)
+def screen(
+    card: Card, launch: Launch, points: tuple[Tensor, Tensor], queries: tuple[Tensor, Tensor]
+) -> Tensor:
+    """The key of each query in each group, from codes and their squares."""
+    count, (rows, columns) = len(queries[0]), points[0].shape
+    keys = queries[0].new_empty((count, rows // GROUP), dtype=torch.int16)
+    blocks, tiles = -(-count // launch.queries), rows // launch.points
+    span = -(-tiles // programs(card, blocks))
+    kernel.screen[blocks, -(-tiles // span)](
+        *(*queries, *points, keys, rows // GROUP, count, span),
+        COLUMNS=columns,
+        QUERIES=launch.queries,
+        POINTS=launch.points,
+        DEPTH=launch.depth,
+        num_warps=launch.warps,
+        num_stages=launch.stages,
+        **OPTIONS,
+    )
+    return keys
 
-    def _launch(
-        self, tiles: int, splits: int, thresholds: Tensor, *outputs: Any, room: int
-    ) -> None:
-        kernel.score_tiles[self._blocks, splits](
-            *(self._codes, self._factors, thresholds, self._chunk.halves, self._chunk.squares),
-            *(*outputs, self._count, tiles, room),
-            COLLECT=room > 0,
-            COLUMNS=self._codes.shape[1],
-            QUERIES=self._block,
-            POINTS=kernel.POINTS,
-            DEPTH=kernel.DEPTH,
-            **kernel.LAUNCHES[self._block],
+
+def key_values(keys: Array) -> Array:
+    """The least squared distance that has each key."""
+    return (keys.astype(np.int32) << 16).view(np.float32).astype(np.float64)
+
+
+def _room(coder: Coder, batch: Batch) -> int:
+    """For each query's groups, and its points. A head leaves more than whole vectors do."""
+    return batch.width * (2 if coder.directions is None else 8)
+
+
+def query_bytes(chunk: Chunk, batch: Batch, coder: Coder) -> int:
+    return 2 * len(chunk.squares) // GROUP + 24 * _room(coder, batch) + 32 * batch.values.shape[1]
+
+
+def search(chunk: Chunk, batch: Batch, coder: Coder, launch: Launch) -> Pending:
+    assert chunk.codes is not None
+    (count, dimensions), card, room = batch.values.shape, batch.card, _room(coder, batch)
+    codes, squares = coder.encode(batch.values)
+    keys = screen(card, launch, (chunk.codes, chunk.squares), (codes, squares))
+
+    states = keys.new_empty((count, kernel.STATE.value), dtype=torch.int32)
+    listed, places = states.new_empty((count, room)), states.new_empty((count, room))
+    distances = squares.new_full((count, room), torch.inf)
+    # A little more than `Coder.floors` takes off.
+    margins = coder.scale * (1 + 1.1 * DRIFT), 1.1 * DRIFT, 1.1 * coder.slack, 1.1 * coder.error
+    # By a head alone, the nearest are less likely to come first.
+    first_rank = batch.k + 6 + (batch.k // 4 if coder.directions is None else batch.k)
+    bins = max(1 << (2 * first_rank).bit_length(), _FEWEST_BINS)
+    grid = count, max(min(card.multiprocessors * card.sharers**3 // count, 64), card.sharers)
+    for first, rank in ((True, first_rank), (False, batch.k)):
+        kernel.list_groups[(count,)](
+            *(keys, squares, distances, states, listed, keys.shape[1], rank, room, *margins),
+            FIRST=first,
+            BINS=bins,
+            num_warps=4 if bins == _FEWEST_BINS else 8,
+            **OPTIONS,
         )
+        kernel.list_points[grid](
+            *(codes, chunk.codes, chunk.squares, states, listed, places, room),
+            COLUMNS=coder.columns,
+            ROWS=card.step_rows,
+            **OPTIONS,
+        )
+        kernel.measure[grid](
+            *(batch.values, chunk.values, states, places, distances, dimensions, room),
+            ROWS=card.step_rows // 4,
+            **OPTIONS,
+        )
+    nearest, order = distances.topk(batch.kept, largest=False)
+    nearest, rows, states = map(card.download, (nearest, places.gather(1, order), states))
+    start, own = chunk.first, batch.squares
 
-    def sample(self, width: int) -> Tensor:
-        """For each query, a score that about width / _PASSING of the chunk's rows lie under."""
-        whole = len(self._chunk) // kernel.POINTS
-        tiles = -(-whole // _SAMPLED)
-        rank = max(math.ceil(width * tiles / (_PASSING * whole)), 1)
-        splits = self._splits(tiles, least=-(-4 * rank // kernel.POINTS))
-        lowest = self._factors.new_empty((self._count, splits * kernel.POINTS))
-        self._launch(tiles, splits, self._factors, lowest, None, None, room=0)
-        return lowest.topk(min(rank, lowest.shape[1]), largest=False).values[:, -1]
-
-    def collect(self, thresholds: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The (query, place) pairs that pass, in order of query, and the queries that lost some."""
-        tiles, device = len(self._chunk) // kernel.POINTS, thresholds.device
-        splits = self._splits(tiles, least=1)
-        room = 3 * most // 2 // (splits * _WORDS) + 8
-        lists = torch.zeros((self._count, splits * _WORDS * room), dtype=torch.int64, device=device)
-        lengths = torch.empty((self._count, splits * _WORDS), dtype=torch.int32, device=device)
-        padded = torch.nn.functional.pad(thresholds, (0, len(self._codes) - self._count))
-        self._launch(tiles, splits, padded, None, lists, lengths, room=room)
-        owners, slots = lists.nonzero(as_tuple=True)
-        entries = lists[owners, slots]
-        flags = entries.int()[:, None] & (1 << torch.arange(kernel.WORD, device=device)).int()
-        entry, bit = flags.nonzero(as_tuple=True)
-        return owners[entry], (entries[entry] >> 32) * kernel.WORD + bit, (lengths > room).any(1)
-
-
-def _refined(chunk: Chunk, batch: Batch, owners: Tensor, places: Tensor) -> Tensor:
-    """float32 distances by direct differences."""
-    step = max(batch.work_bytes // (12 * batch.values.shape[1]), 1)
-    pieces = zip(owners.split(step), places.split(step), strict=True)  # type: ignore[no-untyped-call]
-    return torch.cat([(chunk.values[x] - batch.values[q]).norm(dim=1) for q, x in pieces])
-
-
-def search(chunk: Chunk, batch: Batch) -> Candidates:
-    count, dimensions = batch.values.shape
-    device, launcher = batch.values.device, Launcher(chunk, batch.values)
-    (error, lost), most = half_error(dimensions), _ROOM * batch.width
-    squares = torch.from_numpy(batch.squares).to(device)
-    # The margin is what `l2_floors` takes off, twice: so the floor clears the sampled row.
-    sampled = (launcher.sample(batch.width) + squares).clamp(min=0)
-    margin = 4.6 * error * squares + 10.2 * error * sampled + 2.1 * lost
-    thresholds = (sampled + margin - squares).float().clamp(max=1e37)
-    owners, places, overflowed = launcher.collect(thresholds, most)
-
-    sizes = torch.bincount(owners, minlength=count)
-    ranks = torch.arange(len(owners), device=device) - (sizes.cumsum(0) - sizes)[owners]
-    fits = ranks < most
-    owners, places, ranks = owners[fits], places[fits], ranks[fits]
-    shape = count, max(min(int(sizes.max()), most), 1)
-    distances = torch.full(shape, torch.inf, device=device)
-    rows = torch.full(shape, -1, dtype=torch.int32, device=device)
-    distances[owners, ranks] = _refined(chunk, batch, owners, places)
-    rows[owners, ranks] = chunk.rows[places]
-    # Few survivors can matter now, so only those travel back. The last one sets a floor.
-    distances, order = distances.topk(min(batch.kept, shape[1]), largest=False)
-
-    found, listed = distances.cpu().numpy().astype(np.float64), rows.gather(1, order).cpu().numpy()
-    bounds = rounding.direct_floors(found, batch.squares[:, None], dimensions, power=2)
-    last = thresholds.cpu().numpy() + batch.squares
-    floors = rounding.l2_floors(last, batch.squares, error, lost)
-    if shape[1] > batch.kept:
+    def result() -> Candidates:
+        found, state = nearest.numpy().astype(np.float64), states.numpy()
+        bounds = rounding.direct_floors(found, own[:, None], dimensions, power=2)
+        floors = coder.floors(key_values(state[:, kernel.LIMIT.value] + 1), own)
         floors = np.minimum(floors, bounds[:, -1])
-    floors[(overflowed | (sizes > most)).cpu().numpy()] = 0
-    return Candidates(listed, floors, bounds=rounding.down(bounds))
+        floors[state[:, kernel.PASSED.value] > room] = 0
+        listed = np.where(np.isinf(found), np.int32(-1), rows.numpy() + start)
+        return Candidates(listed, floors, bounds=rounding.down(bounds))
+
+    return result

@@ -1,59 +1,30 @@
-"""The `torch` index: points spread over devices, and searched within each one's memory."""
+"""The `torch` index: points spread over cards, and searched within each one's memory."""
 
 import contextlib
-import itertools
+import dataclasses
 import logging
 import threading
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from knnd.errors import Overloaded
 from knnd.values import Array
+from knnd_server.cancellation import acquired, check_cancelled
 from knnd_server.search.indexes.base import Candidates, IndexSpec, IndexState, PruningIndex
-from knnd_server.search.indexes.gpu import brute_force, self_check
-from knnd_server.search.indexes.gpu.brute_force import Batch
-from knnd_server.search.indexes.gpu.chunks import PADDING, Chunk, streamed, upload
-from knnd_server.search.points import Points, Scaler
+from knnd_server.search.indexes.gpu import brute_force
+from knnd_server.search.indexes.gpu.card import Card, cards_named
+from knnd_server.search.indexes.gpu.chunks import PADDING, Batch, Chunk, Pending
+from knnd_server.search.indexes.gpu.codes import Coder, choose_coder
+from knnd_server.search.indexes.gpu.residency import Residency
+from knnd_server.search.points import Points
 from knnd_server.search.threads import POOL
 
 _log = logging.getLogger(__name__)
 _LEAST_WORK = 1 << 16
-_FUSED_WIDTH = 1 << 15
-_BYTES_PER_CANDIDATE = 256  # the kernel's lists, and decoding them
-
-
-@dataclass(frozen=True)
-class Device:
-    """A device, and how much of its memory an index may use."""
-
-    where: torch.device
-    resident_bytes: int
-    work_bytes: int
-    fused: bool
-
-    @classmethod
-    def named(cls, name: str) -> list["Device"]:
-        if name == "cpu":
-            return [cls(torch.device("cpu"), 1 << 62, 1 << 26, fused=False)]
-        numbers = [int(name[5:])] if ":" in name else range(torch.cuda.device_count())
-        free = {torch.device("cuda", n): torch.cuda.mem_get_info(n)[0] for n in numbers}
-        return [cls(gpu, n * 6 // 10, min(n // 8, 1 << 32), fused=True) for gpu, n in free.items()]
-
-
-def _chunk(points: Points, scaler: Scaler, rows: Array) -> Chunk:
-    values = np.zeros((len(rows) + -len(rows) % PADDING, points.dimensions), np.float32)
-    squares = np.full(len(values), np.inf, np.float32)
-
-    def fill(block: slice) -> None:
-        values[block], squares[block] = scaler.transform(points[rows[block]])
-
-    POOL.map_blocks(fill, len(rows), points.chunk_rows)
-    padded = np.pad(rows.astype(np.int32), (0, len(values) - len(rows)))
-    return Chunk(*map(torch.from_numpy, (padded, values, squares)))
+_FUSED_K = 2048
+_OVERLAPPED = 1024  # queries; with fewer, a block's launches take the host longer than the card
 
 
 @contextlib.contextmanager
@@ -70,120 +41,138 @@ def _on_the_pools_threads() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-class _DevicePoints:
-    """One device's points: as many as fit stay on it, and the rest stream through."""
+def _has_kernels(card: Card, columns: int) -> bool:
+    """Where memory is too short to tell, a later search finds out."""
+    try:
+        from knnd_server.search.indexes.gpu import launches
 
-    def __init__(self, device: Device, points: Points, scaler: Scaler, rows: Array) -> None:
-        self._where, self._work_bytes = device.where, device.work_bytes
-        self._row_bytes = 6 * points.dimensions + 136
-        self._lock = threading.Lock()
-        self._resident: list[Chunk] = []
-        self._streamed: list[Chunk] = []
-        with self._selected(), _on_the_pools_threads():
-            wanted = device.fused and points.metric.power == 2
-            self._fused = wanted and self_check.kernel_works(self._where, points.dimensions)
-            room, step = device.resident_bytes, self._chunk_rows(device.work_bytes * 2)
-            for first in range(0, len(rows), step):
-                chunk = _chunk(points, scaler, rows[first : first + step])
-                room -= len(chunk) * self._row_bytes
-                try:
-                    if room >= 0:
-                        moved = chunk.to(self._where)
-                        self._resident.append(moved.with_halves() if self._fused else moved)
-                        continue
-                except torch.OutOfMemoryError:
-                    room = -1
-                self._streamed.append(chunk.on_host(pinned=self._where.type == "cuda"))
+        return launches.best_launch(card, columns) is not None
+    except ImportError as error:
+        _log.warning("plain PyTorch is used on %s, since Triton is missing: %s", card.where, error)
+        return False
+    except torch.OutOfMemoryError:
+        return True
 
-    def _selected(self) -> contextlib.AbstractContextManager[object]:
-        """Triton launches on the thread's current device."""
-        on_gpu = self._where.type == "cuda"
-        return torch.cuda.device(self._where) if on_gpu else contextlib.nullcontext()
 
-    def _chunk_rows(self, size: int) -> int:
-        return max(size // self._row_bytes // PADDING, 1) * PADDING
+class _Share:
+    """One card's share of the points. Threads take turns to queue work, and wait for it apart."""
 
-    def search(
-        self, scaled: Array, squares: Array, power: float, k: int, width: int, allowed: Array
-    ) -> Candidates:
-        with self._lock, self._selected(), torch.autocast(self._where.type, enabled=False):
+    def __init__(self, card: Card, points: Points, rows: range, coder: Coder | None) -> None:
+        self._card, self._lock = card, threading.Lock()
+        with self._working():
+            if not (coder and card.runs_kernels and _has_kernels(card, coder.columns)):
+                coder = None
+            elif coder.directions is not None:
+                coder = dataclasses.replace(coder, directions=coder.directions.to(card.where))
+            self.residency = Residency(card, points, rows, coder)
+        self._coder = coder
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        card = self._card
+        threads = _on_the_pools_threads if card.where.type == "cpu" else contextlib.nullcontext
+        plain = torch.autocast(card.where.type, enabled=False)
+        with acquired(self._lock), card.selected(), plain, threads():
+            yield
+
+    def settle(self) -> bool:
+        if self.residency.may_restore:
+            with self._working():
+                self.residency.restore()
+        return not self.residency.streams
+
+    def start(self, batch: Batch, allowed: Tensor | None) -> Pending:
+        """From tensors on the host. Short of memory, it works in smaller tiles, and then keeps
+        fewer points on the card.
+        """
+        card, work_bytes = self._card, self._card.work_bytes
+        with self._working():
+            self.residency.restore()
             while True:
                 with contextlib.suppress(torch.OutOfMemoryError):
-                    mask = upload(allowed.copy(), self._where) if len(allowed) else None
-                    step = max(self._work_bytes // (_BYTES_PER_CANDIDATE * width), 1)
-                    spans = (slice(first, first + step) for first in range(0, len(scaled), step))
-                    wanted = power, k, width, self._work_bytes
-                    batches = [
-                        Batch(upload(scaled[s], self._where), squares[s], *wanted) for s in spans
-                    ]
-                    return self._search(batches, mask)
-                self._make_room()
+                    values = card.upload(batch.values)
+                    own = dataclasses.replace(
+                        batch, card=card, values=values, work_bytes=work_bytes
+                    )
+                    return self._start(own, None if allowed is None else card.upload(allowed))
+                if work_bytes > _LEAST_WORK << 8 or not self.residency.evict():
+                    work_bytes //= 2
+                if work_bytes < _LEAST_WORK:
+                    raise Overloaded(f"{card.where} has no free memory")
+                _log.warning("%s ran out of memory; trying in %d bytes", card.where, work_bytes)
 
-    def _search(self, batches: list[Batch], mask: torch.Tensor | None) -> Candidates:
-        step = self._chunk_rows(self._work_bytes // 2)
-        pieces = (c[at : at + step] for c in self._streamed for at in range(0, len(c), step))
-        found = [
-            Candidates.stack([self._search_chunk(chunk.only(mask), batch) for batch in batches])
-            for chunk in itertools.chain(self._resident, streamed(pieces, self._where))
-        ]
-        return Candidates.merge(found, batches[0].width)
+    def _start(self, batch: Batch, allowed: Tensor | None) -> Pending:
+        with contextlib.closing(self.residency.chunks(batch.work_bytes)) as chunks:
+            pending = [self._start_chunk(chunk.only(allowed), batch) for chunk in chunks]
+        wait, width = self._card.mark(), batch.kept
 
-    def _search_chunk(self, chunk: Chunk, batch: Batch) -> Candidates:
-        # Where widening once has not helped, half precision is too coarse for this query.
-        if self._fused and batch.width <= min(8 * PruningIndex.width(batch.k), _FUSED_WIDTH):
-            from knnd_server.search.indexes.gpu import fused
+        def result() -> Candidates:
+            wait()
+            found = [Candidates.stack([read() for read in parts]) for parts in pending]
+            return Candidates.merge(found, width)
+
+        return result
+
+    def _start_chunk(self, chunk: Chunk, batch: Batch) -> list[Pending]:
+        """For consecutive queries."""
+        check_cancelled()
+        # Where widening once has not helped, the codes are too coarse for this query.
+        if self._coder and batch.k <= _FUSED_K and batch.width <= 8 * PruningIndex.width(batch.k):
+            from knnd_server.search.indexes.gpu import fused, launches
 
             try:
-                return fused.search(chunk, batch)
+                if launch := launches.best_launch(self._card, self._coder.columns):
+                    step = max(batch.work_bytes // fused.query_bytes(chunk, batch, self._coder), 1)
+                    parts = (batch[at : at + step] for at in range(0, len(batch.squares), step))
+                    return [fused.search(chunk, part, self._coder, launch) for part in parts]
             except torch.OutOfMemoryError:
-                raise
+                if batch.work_bytes > _LEAST_WORK << 8:
+                    raise
             except Exception:
-                _log.exception("the Triton kernel failed on %s; using plain PyTorch", self._where)
-                self._fused = False
-        return brute_force.search(chunk, batch)
-
-    def _make_room(self) -> None:
-        """After running out of memory: work in smaller tiles, and then keep fewer points there."""
-        if self._resident and self._work_bytes <= _LEAST_WORK << 8:
-            self._streamed.append(self._resident[-1].on_host(pinned=self._where.type == "cuda"))
-            self._resident.pop()
-        elif self._work_bytes > _LEAST_WORK:
-            self._work_bytes //= 2
-        else:
-            raise Overloaded(f"{self._where} has no free memory")
-        _log.warning("%s ran out of memory; now working in %d bytes", self._where, self._work_bytes)
+                _log.exception(
+                    "a Triton kernel failed on %s; using plain PyTorch", batch.card.where
+                )
+                self._coder = None
+        return [brute_force.search(chunk, batch)]
 
 
 class TorchIndex(PruningIndex):
     own_threads = True
 
     def __init__(
-        self,
-        points: Points,
-        spec: IndexSpec,
-        saved: IndexState | None,
-        devices: list[Device] | None = None,
+        self, points: Points, spec: IndexSpec, saved: IndexState | None, cards: Sequence[Card] = ()
     ) -> None:
-        devices = (devices or Device.named(spec.device))[: len(points)]
-        on_gpu = devices[0].where.type == "cuda"
-        self.max_batch, self.values_per_second = (16384, np.inf) if on_gpu else (1024, 2e9)
-        self._scaler = points.scaler
-        # In random order, any run of rows is a fair sample, and neighbours spread over the lists.
-        shuffled = np.array_split(np.random.default_rng(0).permutation(len(points)), len(devices))
-        pairs = zip(devices, shuffled, strict=True)
-        self._devices = [_DevicePoints(each, points, self._scaler, rows) for each, rows in pairs]
+        cards = (cards or cards_named(spec.device))[: len(points)]
+        self._scaler, self._card = points.scaler, cards[0]
+        wanted = points.metric.power == 2 and any(card.runs_kernels for card in cards)
+        coder = choose_coder(points) if wanted else None
+        ends = [len(points) * at // len(cards) for at in range(len(cards) + 1)]
+        self._shares = [
+            _Share(card, points, range(first, last), coder)
+            for card, first, last in zip(cards, ends, ends[1:], strict=False)
+        ]
+        if self._card.where.type == "cpu":
+            self.max_batch, self.values_per_second = 1024, 2e9
+        else:
+            self.max_batch, self.values_per_second = 16384, 1e13 if coder else 1e11
+
+    @property
+    def overlapped(self) -> int:
+        """Each call streams the points anew, so where they stream, calls should be few."""
+        streams = any(share.residency.streams for share in self._shares)
+        return 0 if streams or self._card.where.type == "cpu" else _OVERLAPPED
+
+    def settle(self) -> bool:
+        return all([share.settle() for share in self._shares])  # noqa: C419
 
     def candidates(self, queries: Points, k: int, width: int, allowed: Array) -> Candidates:
-        scaled, squares = self._scaler.transform(queries)
-
-        def search(part: _DevicePoints) -> Candidates:
-            with _on_the_pools_threads():
-                return part.search(scaled, squares, queries.metric.power, k, width, allowed)
-
-        if len(self._devices) == 1:
-            found = [search(self._devices[0])]
-        else:
-            with ThreadPoolExecutor(len(self._devices)) as threads:
-                found = list(threads.map(search, self._devices))
-        merged = Candidates.merge(found, width)
+        card, mask = self._card, None
+        scaled = card.host_tensor((len(queries), queries.dimensions), torch.float32)
+        squares = self._scaler.transform_into(queries, scaled.numpy())
+        if len(allowed):
+            mask = card.host_tensor((len(allowed) + PADDING,), torch.bool)
+            mask.numpy()[: len(allowed)], mask.numpy()[len(allowed) :] = allowed, False
+        batch = Batch(card, scaled, squares, queries.metric.power, k, width, card.work_bytes)
+        pending = [share.start(batch, mask) for share in self._shares]
+        merged = Candidates.merge([result() for result in pending], batch.kept)
         return Candidates(merged.rows, merged.floors, 1 / self._scaler.scale, merged.bounds)

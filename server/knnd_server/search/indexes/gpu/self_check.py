@@ -1,62 +1,60 @@
-"""The Triton kernel's self-check: on first use, it is compared with float64 brute force."""
-
-import functools
-import logging
+"""The Triton kernels' self-check: before their first use, they are compared with float64."""
 
 import numpy as np
 import torch
 
-from knnd_server.search.indexes.gpu.brute_force import Batch
-from knnd_server.search.indexes.gpu.chunks import Chunk, upload
+from knnd_server.search.indexes.gpu import fused
+from knnd_server.search.indexes.gpu.card import Card
+from knnd_server.search.indexes.gpu.chunks import Batch, Chunk
+from knnd_server.search.indexes.gpu.codes import Coder
 
-_log = logging.getLogger(__name__)
-_POINTS, _K, _WIDTH = 2048, 10, 320
+_DISTINCT, _K, _WIDTH = 2048, 10, 400
+_LEAST_TILES = 6  # for each program: more than any launch has stages
 
 
-def _check(device: torch.device, dimensions: int, count: int) -> None:
-    from knnd_server.search.indexes.gpu import fused
+def _check_keys(
+    card: Card, launch: fused.Launch, chunk: Chunk, queries: Chunk, error: float
+) -> None:
+    """On so many copies of the points that every program loops, on a card of any size."""
+    assert chunk.codes is not None and queries.codes is not None
+    count = len(queries)
+    copies = -(-fused.programs(card, 1) * _LEAST_TILES * launch.points // _DISTINCT)
+    points = chunk.codes.repeat(copies, 1), chunk.squares.repeat(copies)
+    found = fused.screen(card, launch, points, (queries.codes[:count], queries.squares[:count]))
+    keys = found.cpu().numpy().reshape(count, copies, -1)
 
-    random = np.random.default_rng(count)
-    both = random.uniform(-1, 1, (_POINTS + count, dimensions)).astype(np.float32)
-    wide = both.astype(np.float64)
-    squares = (wide**2).sum(axis=1)
-    arrays = np.arange(_POINTS, dtype=np.int32), both, squares.astype(np.float32)
-    chunk = Chunk(*(upload(array[:_POINTS], device) for array in arrays))
-    batch = Batch(upload(both[_POINTS:], device), squares[_POINTS:], 2, _K, _WIDTH, 1 << 26)
-
-    # At the median, many scores lie close to the threshold, so even a few lost bits would show.
-    scores = squares[:_POINTS] - 2 * wide[_POINTS:] @ wide[:_POINTS].T
-    thresholds = np.median(scores, axis=1).astype(np.float32)
-    launcher = fused.Launcher(chunk, batch.values)
-    owners, places, _ = launcher.collect(upload(thresholds, device), _POINTS)
-    passed = np.zeros(scores.shape, bool)
-    passed[owners.cpu().numpy(), places.cpu().numpy()] = True
-    doubt = fused.half_error(dimensions)[0] * (squares[_POINTS:, None] + squares[:_POINTS])
-    excess = scores - thresholds[:, None]
-    if ((passed != (excess <= 0)) & (np.abs(excess) > doubt)).any():
+    own, other = (codes.cpu().double().numpy() for codes in (queries.codes[:count], chunk.codes))
+    sizes = (own**2).sum(axis=1)[:, None] + (other**2).sum(axis=1)
+    true = (sizes - 2 * own @ other.T).reshape(count, 1, -1, fused.GROUP).min(axis=3)
+    doubt = error * sizes.max()
+    if (
+        (true + doubt < fused.key_values(keys)) | (true - doubt > fused.key_values(keys + 1))
+    ).any():
         raise ArithmeticError("its scores are farther from float64's than its error bound allows")
 
-    found = fused.search(chunk, batch)
-    proven = 0
-    for q, query in enumerate(wide[_POINTS:]):
-        rows, bounds, floor = found.rows[q], found.bounds[q], found.floors[q]
-        true = np.linalg.norm(wide[:_POINTS] - query, axis=1)
+
+def check(card: Card, columns: int, launch: fused.Launch) -> None:
+    """Raises an error unless the kernels work, at these settings and for codes this wide."""
+    count, coder = min(4 * card.multiprocessors, launch.queries - 3), Coder(columns, 16.0)
+    both = np.random.default_rng(0).uniform(-1, 1, (_DISTINCT + count, columns)).astype(np.float32)
+    values = card.upload(torch.from_numpy(both))
+    chunk, queries = (Chunk.of(0, part, coder) for part in (values[:_DISTINCT], values[_DISTINCT:]))
+    _check_keys(card, launch, chunk, queries, coder.error)
+
+    points, asked = np.split(both.astype(np.float64), [_DISTINCT])
+    batch = Batch(card, queries.values, (asked**2).sum(axis=1), 2, _K, _WIDTH, 1 << 26)
+    pending = fused.search(chunk, batch, coder, launch)
+    card.mark()()
+    found, proven = pending(), 0
+    distances = np.sqrt(batch.squares[:, None] + (points**2).sum(axis=1) - 2 * asked @ points.T)
+    for true, rows, bounds, floor in zip(
+        distances, found.rows, found.bounds, found.floors, strict=True
+    ):
         listed = rows >= 0
-        left_out = np.delete(true, rows[listed])
-        if (bounds[listed] > true[rows[listed]]).any() or left_out.min() < floor:
+        if (bounds[listed] > true[rows[listed]]).any() or np.delete(
+            true, rows[listed]
+        ).min() < floor:
             raise ArithmeticError("its bounds disagree with float64 brute force")
         proven += floor > np.sort(true)[_K - 1]
     if proven < count // 2:
         raise ArithmeticError("it finds too few of the neighbours that float64 brute force finds")
-
-
-@functools.cache
-def kernel_works(device: torch.device, dimensions: int) -> bool:
-    """Tried once for each device and width of row, since each is compiled apart."""
-    try:
-        for count in (8, 40):  # both sizes of query block
-            _check(device, dimensions, count)
-    except Exception as error:
-        _log.warning("the Triton kernel is not used on %s, and plain PyTorch is: %r", device, error)
-        return False
-    return True

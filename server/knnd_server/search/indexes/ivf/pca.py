@@ -42,6 +42,24 @@ def even_edges(dimensions: int, widest: int = _BLOCK) -> Array:
     return np.linspace(0, steps, -(-steps * STEP // widest) + 1).round().astype(np.int64) * STEP
 
 
+def tail_bounds(queries: Array, points: Array, directions: Array, step: int) -> Array:
+    """Lower bounds on squared distances after each `step` directions, as [step, query, point].
+
+    A tail is the rest of a vector. Two tails' product is at most that of their lengths.
+    """
+
+    def split(rows: Array) -> tuple[Array, Array, Array]:
+        squares = np.einsum("ij,ij->i", rows, rows)
+        projected = (rows @ directions.T).reshape(len(rows), -1, step).transpose(1, 0, 2)
+        tails = squares - np.cumsum((projected**2).sum(axis=2), axis=0)
+        return projected, np.sqrt(np.maximum(tails, 0)), squares
+
+    (own, own_tails, own_squares), (their, their_tails, squares) = split(queries), split(points)
+    products = np.cumsum(own @ their.transpose(0, 2, 1), axis=0)
+    products += own_tails[:, :, None] * their_tails[:, None]
+    return np.asarray(own_squares[:, None] + squares - 2 * products)
+
+
 def _survival(sample: Array, directions: Array, count: int) -> Array:
     """After each _GRAIN directions, roughly the share of tiles that are not yet pruned."""
     queries = sample[:: -(-len(sample) // _QUERIES)]
@@ -49,17 +67,7 @@ def _survival(sample: Array, directions: Array, count: int) -> Array:
     distances = np.einsum("ij,ij->i", queries, queries)[:, None] + squares - 2 * queries @ sample.T
     rank = min(10 * len(sample) // count + 2, len(sample) - 1)  # about the tenth of all the points
     radii = np.partition(distances, rank)[:, rank, None]
-
-    def split(rows: Array) -> tuple[Array, Array]:
-        projected = (rows @ directions.T).reshape(len(rows), -1, _GRAIN).transpose(1, 0, 2)
-        tails = np.einsum("ij,ij->i", rows, rows) - np.cumsum((projected**2).sum(axis=2), axis=0)
-        return projected, np.sqrt(np.maximum(tails, 0))
-
-    tried = slice(1, None, -(-len(sample) // _TRIED))
-    (own, own_tails), (their, their_tails) = split(queries), split(sample[tried])
-    products = np.cumsum(own @ their.transpose(0, 2, 1), axis=0)
-    products += own_tails[:, :, None] * their_tails[:, None]
-    least = np.einsum("ij,ij->i", queries, queries)[:, None] + squares[tried] - 2 * products
+    least = tail_bounds(queries, sample[1 :: -(-len(sample) // _TRIED)], directions, _GRAIN)
     # The points of a tile are alike, so it behaves as about three independent ones.
     return np.asarray((1 - (1 - (least <= radii).mean(axis=2)) ** 3).mean(axis=1))
 
@@ -78,13 +86,8 @@ def _cheapest_edges(survival: Array) -> list[int]:
     return best[-1][1]
 
 
-def choose_basis(sample: Array, count: int) -> Basis:
-    """For `count` points like the centred sample."""
-    dimensions = sample.shape[1]
-    even = even_edges(dimensions, _EVEN_BLOCK)
-    identity = Basis(np.empty((0, dimensions)), even, np.where(even == even[-1], 1.0, 0.0))
-    if not worth_pca(count, dimensions):
-        return identity
+def principal_directions(sample: Array) -> tuple[Array, Array]:
+    """Of a centred sample, as rows, with the share of the variance that each brings the sum to."""
     # Outliers are clipped, or the directions would describe them alone.
     lengths = np.linalg.norm(sample, axis=1, keepdims=True) + 1e-30
     clipped = sample / np.maximum(lengths, 2 * np.median(lengths))
@@ -93,12 +96,22 @@ def choose_basis(sample: Array, count: int) -> Basis:
     check_cancelled()
     variances, vectors = np.linalg.eigh(covariance)
     check_cancelled()
-    shares = np.cumsum(variances[::-1]) / max(variances.sum(), 1e-300)
+    return vectors.T[::-1], np.cumsum(variances[::-1]) / max(variances.sum(), 1e-300)
+
+
+def choose_basis(sample: Array, count: int) -> Basis:
+    """For `count` points like the centred sample."""
+    dimensions = sample.shape[1]
+    even = even_edges(dimensions, _EVEN_BLOCK)
+    identity = Basis(np.empty((0, dimensions)), even, np.where(even == even[-1], 1.0, 0.0))
+    if not worth_pca(count, dimensions):
+        return identity
+    vectors, shares = principal_directions(sample)
     if shares[dimensions // 2] < 0.65:  # a flat spectrum
         return identity
     kept = int(np.searchsorted(shares, _KEPT)) // _GRAIN * _GRAIN + _GRAIN
     directions = np.zeros((kept, dimensions))
-    directions[:dimensions] = vectors.T[::-1][:kept]
+    directions[:dimensions] = vectors[:kept]
     edges = _cheapest_edges(_survival(sample, directions.astype(np.float32), count))
     # A random rotation within each block evens out its columns, so that they use all their codes.
     random = np.random.default_rng(0)
