@@ -46,7 +46,7 @@ protos: .venv/.dev
 
 # tritonclient caps ml-dtypes at a release with no wheel for this Python, and works with a later one.
 .venv/.dev: .venv/.installed
-	$(INSTALL) --editable ".[gpu,cluster]" --group dev --no-warn-conflicts
+	$(INSTALL) --editable ".[gpu,cluster,text]" --group dev --no-warn-conflicts
 	$(INSTALL) --no-deps tritonclient
 	touch $@
 

@@ -22,6 +22,7 @@ from knnd.client import Client, Model, connect
 from knnd.errors import (
     AlreadyExists,
     Damaged,
+    DataWarning,
     DeadlineExceeded,
     Denied,
     EmptyModel,
@@ -45,6 +46,7 @@ __all__ = [
     "AlreadyExists",
     "Client",
     "Damaged",
+    "DataWarning",
     "DeadlineExceeded",
     "Denied",
     "EmptyModel",

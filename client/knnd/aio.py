@@ -1,5 +1,6 @@
 """The async twin of `knnd.connect`: the same methods, awaited."""
 
+import asyncio
 import os
 from collections.abc import Sequence
 from types import TracebackType
@@ -20,26 +21,33 @@ class Model(BaseModel, Awaiting):
 
 
 class Client(BaseClient[Model], Awaiting):
-    """A connection to knnd, for use within one event loop."""
+    """A connection to knnd, with channels of its own for each event loop that uses it."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._remote: AsyncRemote | None = None
+        self._remotes: dict[asyncio.AbstractEventLoop, AsyncRemote] = {}
         self._closed = False
 
     async def _run(self, call: Call[Any]) -> Any:
         if self._closed:
             raise Unavailable("this client is closed")
-        self._remote = self._remote or AsyncRemote(self._endpoint)
-        return call.finish(await self._remote.call(call.rpc, call.request))
+        if (remote := self._remotes.get(loop := asyncio.get_running_loop())) is None:
+            self._remotes = {
+                own: kept for own, kept in self._remotes.items() if not own.is_closed()
+            }
+            remote = self._remotes[loop] = AsyncRemote(self._endpoint)
+        return call.finish(await remote.call(call.rpc, call.request))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Client, (self._endpoint,)
 
     def _handle(self, reply: ModelResponse) -> Model:
         return Model(self._run, reply.info)
 
     async def close(self) -> None:
         self._closed = True
-        if self._remote:
-            await self._remote.close()
+        if remote := self._remotes.pop(asyncio.get_running_loop(), None):
+            await remote.close()
 
     async def __aenter__(self) -> Self:
         return self

@@ -2,18 +2,20 @@
 
 __lazy_modules__ = ["knnd._transport.links", "knnd._transport.blocking"]
 
+import functools
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, Self
 
 from knnd import messages as m
-from knnd._data import inputs
+from knnd._data import roles
 from knnd._files.backup import write_backup
 from knnd._transport.blocking import Remote
 from knnd._transport.calls import Blocking, Call, operation, single
 from knnd._transport.links import Endpoint
-from knnd.errors import InvalidInput, Unavailable, show
+from knnd.errors import DataWarning, InvalidInput, Unavailable, show
 from knnd.messages import ModelInfo, Transport
 from knnd.model import BaseModel, request_id
 from knnd.settings import checked
@@ -21,6 +23,7 @@ from knnd.tls import Tls
 
 DEFAULT_ADDRESS = "localhost:50051"
 RETRIES = 5
+_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 def _named(name: object) -> str:
@@ -59,19 +62,28 @@ class BaseClient[Handle: BaseModel]:
             Integers or strings, which every upsert must then give too. Default: 0, 1, 2...
         tags
             Named columns that queries can filter on.
+
+            Each of these four can name columns of X instead, where later calls then find it. Those
+            named as labels, targets or ids are not features.
         replace
             Whether to swap out a model of the same name, rather than refuse.
         options
             The fields of `knnd.Settings`, such as k, weights and metric.
         """
-        settings, rows = (
-            checked(options),
-            inputs.as_rows(X, labels=labels, targets=targets, ids=ids, tags=tags),
-        )
+        given = {"labels": labels, "targets": targets, "ids": ids, "tags": tags}
+        rows, settings = roles.read_for_fit(X, given, checked(options))
         request = m.CreateModelRequest(
             _named(name), rows, len(rows), request_id(), settings, bool(replace)
         )
-        return single(m.CREATE_MODEL, request, self._handle)
+
+        def finish(reply: m.ModelResponse) -> Handle:
+            for column in reply.info.columns:
+                if column.warning:
+                    text = f"column {show(column.name)} {column.warning}"
+                    warnings.warn(text, DataWarning, skip_file_prefixes=(_PACKAGE,))
+            return self._handle(reply)
+
+        return single(m.CREATE_MODEL, request, finish)
 
     @operation
     def model(self, /, name: str) -> Call[Handle]:
@@ -112,8 +124,18 @@ class Model(BaseModel, Blocking):
 class Client(BaseClient[Model], Blocking):
     """A connection to knnd, from `connect` or `embedded`. Safe to share between threads."""
 
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: Transport, endpoint: "Endpoint | None" = None) -> None:
         self._transport: Transport | None = transport
+        self._endpoint = endpoint
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So that pools and Spark can be handed a remote model. The pickle holds the token."""
+        if self._endpoint is None:
+            raise TypeError(
+                "an embedded client and its models cannot be pickled, since they are the service "
+                "itself; run `knnd serve`, and pickle a model from knnd.connect"
+            )
+        return _unpickled, (self._endpoint,)
 
     def _run(self, call: Call[Any]) -> Any:
         if self._transport is None:
@@ -161,4 +183,21 @@ def connect(
     merge
         Whether concurrent small calls may travel as one. None is held back while the line is free.
     """
-    return Client(Remote(Endpoint(address, token, tls, timeout, retries, merge)))
+    address = address if isinstance(address, str) else tuple(address)
+    endpoint = Endpoint(address, token, tls, timeout, retries, merge)
+    return Client(Remote(endpoint), endpoint)
+
+
+@functools.lru_cache(16)
+def _shared_remote(endpoint: "Endpoint", process: int) -> Transport:
+    """A worker unpickles a model for each task, and should not connect for each."""
+
+    class Shared(Remote):
+        def close(self) -> None:
+            pass
+
+    return Shared(endpoint)
+
+
+def _unpickled(endpoint: "Endpoint") -> Client:
+    return Client(_shared_remote(endpoint, os.getpid()), endpoint)

@@ -80,6 +80,10 @@ class Damaged(Error):
     status = "DATA_LOSS"
 
 
+class DataWarning(UserWarning):
+    """A fit left a column out, guessed at one, or found one that gives the answer away."""
+
+
 REASON_KEY = "knnd-reason"
 BY_REASON: dict[str, type[Error]] = {
     name: kind

@@ -51,6 +51,7 @@ class ServerOptions:
     allow_origins: tuple[str, ...] = ()
     warm_fits: bool = False
     """Whether a fit ends with a search, which compiles what queries will need."""
+    allow_embedders: tuple[str, ...] = ()
 
 
 class RunningServer(Protocol):

@@ -23,6 +23,9 @@ class ColumnInfo:
     kind: str = ""
     note: str = ""
     weight: float = 0.0
+    warning: str = ""
+    size: int = 0
+    unseen: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The methods of a fitted model: predict, neighbors, upsert, delete, evaluate and the rest."""
 
+import functools
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from knnd import messages as m
-from knnd._data import inputs
+from knnd._data import inputs, roles, stand_ins
 from knnd._data.outputs import merge, presented
 from knnd._transport.calls import Call, operation, single
 from knnd.errors import InvalidInput, show
@@ -53,6 +54,23 @@ def request_id() -> str:
     return m.RANDOM_ID + secrets.token_hex(12)
 
 
+def _restoring(run: Callable[[Call[Any]], Any], types: tuple[str, str], call: Call[Any]) -> Any:
+    """Makes a call whose ids and labels come back in the types that they were given in."""
+
+    def finish(replies: Iterable[Any]) -> Any:
+        return call.finish(stand_ins.restored_reply(reply, *types) for reply in replies)
+
+    return run(Call(call.rpc, call.request, finish))
+
+
+def _output(given: Any) -> Output:
+    try:
+        return Output[given.upper()] if isinstance(given, str) else Output(given)
+    except (KeyError, ValueError):
+        names = ", ".join(output.name.lower() for output in Output)
+        raise InvalidInput(f"there is no output {show(given)}; the outputs are {names}") from None
+
+
 class BaseModel:
     """The methods of `knnd.Model` and `knnd.aio.Model`.
 
@@ -67,7 +85,11 @@ class BaseModel:
     """
 
     def __init__(self, run: Callable[[Call[Any]], Any], info: ModelInfo) -> None:
-        self._run = run
+        self._send, self._settings = run, info.settings
+        self._names = roles.recorded(info.settings, info.task)
+        types = info.settings.id_type, info.settings.label_type
+        self._run = functools.partial(_restoring, run, types) if any(types) else run
+        info = stand_ins.restored_reply(info, *types) if any(types) else info
         self.name, self._k = info.name, info.settings.k
         self._columns = [column.name for column in info.columns if column.kind != "ignored"]
         self.revision = info.revision
@@ -83,6 +105,10 @@ class BaseModel:
     def classes(self) -> Array | None:
         """The sorted labels, as of the latest reply. None unless the model classifies."""
         return self._classes[1]
+
+    def _rows(self, X: Any, **given: Any) -> Rows:
+        """What is not given is looked for among the columns, under the names that it had at fit."""
+        return roles.read(X, given, self._names, self._settings.decimal, self._columns)[0]
 
     def _query[Result](
         self,
@@ -209,9 +235,7 @@ class BaseModel:
         baselines
             Whether to try scikit-learn's other learners too, on one split.
         """
-        rows = (
-            None if X is None else inputs.as_rows(X, self._columns, labels=labels, targets=targets)
-        )
+        rows = None if X is None else self._rows(X, labels=labels, targets=targets)
         request = m.EvaluateRequest(self.name, rows, len(rows or ()), int(max_k), bool(baselines))
         return single(m.EVALUATE, request, presented)
 
@@ -221,9 +245,7 @@ class BaseModel:
 
         None restores leave-one-out.
         """
-        rows = (
-            None if X is None else inputs.as_rows(X, self._columns, labels=labels, targets=targets)
-        )
+        rows = None if X is None else self._rows(X, labels=labels, targets=targets)
         return single(
             m.CALIBRATE, m.CalibrateRequest(self.name, rows, len(rows or ())), lambda _: None
         )
@@ -237,7 +259,7 @@ class BaseModel:
 
     def _copy(self, name: str, replace: bool, condense: bool, options: dict[str, Any]) -> Call[Any]:
         def finish(reply: m.CopyModelResponse) -> Any:
-            copy = type(self)(self._run, reply.info)
+            copy = type(self)(self._send, reply.info)
             copy.condensation = reply.condensation
             return copy
 
@@ -263,9 +285,12 @@ class BaseModel:
         return self._copy(name, replace, True, options)
 
     @operation
-    def query(self, /, Q: Any, outputs: Iterable[Output], **options: Any) -> Call[QueryResponse]:
+    def query(
+        self, /, Q: Any, outputs: Iterable[Output | str] | Output | str, **options: Any
+    ) -> Call[QueryResponse]:
         """Several outputs from one search, with the classes and revision that gave them."""
-        return self._query(Q, tuple(outputs), options, presented)
+        several = [outputs] if isinstance(outputs, str | int) else outputs
+        return self._query(Q, tuple(map(_output, several)), options, presented)
 
     @operation
     def upsert(
@@ -282,11 +307,12 @@ class BaseModel:
 
         An overwritten point keeps the tags that are not named here. None clears one.
         """
-        rows = inputs.as_rows(X, self._columns, labels=labels, targets=targets, ids=ids, tags=tags)
+        rows = self._rows(X, labels=labels, targets=targets, ids=ids, tags=tags)
 
         def finish(reply: m.UpsertPointsResponse) -> Array:
             if rows.ids is not None:
-                return presented(rows.ids.copy())  # type: ignore[no-any-return]
+                given = stand_ins.restored(rows.ids.copy(), self._settings.id_type)
+                return presented(given)  # type: ignore[no-any-return]
             return np.arange(len(rows)) + (reply.first_id or 0)
 
         request = m.UpsertPointsRequest(self.name, rows, len(rows), request_id())

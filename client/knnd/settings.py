@@ -14,10 +14,13 @@ from knnd.errors import InvalidInput, show
 EARTH_RADIUS = 6371.0088
 """The mean, in km."""
 _SCALES = "none", "standard", "minmax", "robust"
+_STAND_INS = "uuid", "bytes", "integer"
 _DEVICE = re.compile(r"auto|cpu|cuda(:[0-9]{1,3})?")
 APPROXIMATE_ONLY = tuple(name for name, kind in INDEXES.items() if not kind.exact)
 INDEX_OPTIONS = ("index", "recall", "device", *EXPERT_SETTINGS)
 """Those that change how neighbours are found, and not which ones are right."""
+RECORDED = "answer_names", "id_name", "tag_names", "id_type", "label_type"
+"""Those that record how the fitted rows were given, which the library and the commands set."""
 
 
 @dataclass(frozen=True)
@@ -87,8 +90,15 @@ class Settings:
     ignore: tuple[str, ...] = _columns("Columns to leave out")
     categorical: tuple[str, ...] = _columns("Columns to treat as categories")
     numeric: tuple[str, ...] = _columns("Columns to treat as numbers")
+    free_text: tuple[str, ...] = _columns("Columns to treat as text")
+    embed: str = _option("", "A sentence-transformers model, to match text by meaning", "its name")
     answer_names: tuple[str, ...] = _columns("What the labels or targets are called in files")
     date_format: str = _option("", "How dates are written, as in %d/%m/%Y", "a strptime format")
+    decimal: str = _option("", "The decimal mark in strings", ". or ,", ("", ".", ",").__contains__)
+    id_name: str = _option("", "What the ids are called in tables", "a column name")
+    tag_names: tuple[str, ...] = _columns("What the tags are called in tables")
+    id_type: str = _choice("What string ids stand for", "", *_STAND_INS)
+    label_type: str = _choice("What string labels stand for", "", *_STAND_INS)
 
     nbits: int = _expert("nbits")
     hnsw_m: int = _expert("hnsw_m")

@@ -15,7 +15,7 @@ import platformdirs
 import typer
 
 import knnd
-from knnd.settings import OPTIONS, Settings
+from knnd.settings import OPTIONS, RECORDED, Settings
 
 Name = Annotated[str, typer.Argument(help="The model's name.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -98,7 +98,8 @@ class FileForm:
     """What a file does not always say of itself."""
 
     format: Annotated[
-        str | None, flag("csv, parquet, jsonl, xlsx, npy or npz. Default: by its name.", "File")
+        str | None,
+        flag("csv, parquet, jsonl, xlsx, npy, npz, arff or libsvm. Default: by its name.", "File"),
     ] = None
     header: Annotated[
         bool | None,
@@ -141,7 +142,9 @@ def _fit_flag(name: str) -> tuple[str, Any, Any]:
 
 
 FitFlags: Any = dataclasses.make_dataclass(
-    "FitFlags", [_fit_flag(name) for name in OPTIONS if name != "answer_names"], frozen=True
+    "FitFlags",
+    [_fit_flag(name) for name in OPTIONS if name not in (*RECORDED, "decimal")],
+    frozen=True,
 )
 """One flag for each of the library's options."""
 

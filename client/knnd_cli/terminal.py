@@ -65,7 +65,7 @@ def _plain(value: Any) -> Any:
 
 
 def print_json(value: Any) -> None:
-    text = json.dumps(_plain(value), indent=2, ensure_ascii=False)
+    text = json.dumps(_plain(value), indent=2, ensure_ascii=False, default=str)
     if sys.stdout.isatty():  # JSON itself escapes only the first 32 control characters
         text = "".join(c if c.isprintable() or c == "\n" else json.dumps(c)[1:-1] for c in text)
     print(text)

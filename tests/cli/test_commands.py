@@ -65,8 +65,8 @@ def test_upsert_finds_the_tags_and_asks_for_the_ids(run):
     run("fit", "m", "a.csv", "--ids", "key", "--tags", "tenant,year")
     more = b"key,x,Tenant,shop\n3,5,007,s\n"
     with pytest.raises(knnd.InvalidInput, match="--ids"):
-        run("upsert", "m", "-", stdin=more)
-    run("upsert", "m", "-", "--ids", "key", "--tags", "shop", stdin=more)
+        run("upsert", "m", "-", stdin=more.replace(b"key", b"ref"))
+    run("upsert", "m", "-", "--tags", "shop", stdin=more)
     assert run("get", "m", 3).out == "id,x,tenant,year,shop\n3,5,007,,s\n"
 
 

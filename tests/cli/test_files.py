@@ -159,6 +159,7 @@ MANY = "x,y\n" + "".join(f"{n}.5,a\n" for n in range(30))
 )
 def test_what_is_ambiguous_or_wrong_is_named(run, data, cause, flags):
     Path("a.csv").write_bytes(data)
+    knnd.embedded("data").close()
     with pytest.raises(knnd.InvalidInput, match=cause):
         run("fit", "m", "a.csv", "--classify", "last")
     assert run("models", "--json").out.strip() == "[]"

@@ -159,6 +159,7 @@ def test_what_each_column_is_taken_for(either):
         "height": [150 + n * 0.5 for n in rows],
     }
     expected = dict.fromkeys(table, "ignored") | {
+        "comment": "text",
         "zip": "number",
         "when": "date",
         "kind": "category",

@@ -22,7 +22,7 @@ def given(form, rows, secret=False):
         points = [" ".join([TEXTS[row], *word]) for row in rows]
     else:
         points = {"size": SIZES[rows], "town": [SECRET if secret else TOWNS[row] for row in rows]}
-    labels = [SECRET if secret else TOWNS[row] for row in rows]
+    labels = [SECRET if secret else TOWNS[row - 1] for row in rows]
     return points, {"labels": labels}
 
 

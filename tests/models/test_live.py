@@ -96,7 +96,7 @@ def test_ids_are_never_reused_and_an_overwrite_goes_last(either):
         ({"labels": None}, "needs labels"),
         ({"labels": ["x", "y"]}, "integer labels"),
         ({"labels": [0.5, 1]}, "do not fit"),
-        ({"tags": {"t": ["x", "y"]}}, "holds integer values"),
+        ({"tags": {"t": ["x", "y"]}}, "must hold numbers"),
         ({"X": [[1], [np.nan]]}, "NaN at row 1"),
         ({"X": [[1, 2], [3, 4]]}, "1 columns, not 2"),
     ],
@@ -132,7 +132,8 @@ def test_filters(either):
         model.predict([[0]], where={"who": "z"})
     for where, cause in [
         ({"whom": 1}, "no tag 'whom'"),
-        ({"price": "1"}, "not text"),
+        ({"price": "one"}, "must hold numbers"),
+        ({"who": {">": 1}}, "not integer"),
         ({"who": {"~": "a"}}, "'~'"),
     ]:
         with pytest.raises(knnd.InvalidInput, match=cause):

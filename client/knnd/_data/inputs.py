@@ -1,13 +1,16 @@
 """Turns what users hold (lists, NumPy, torch, pandas, Polars, Arrow, SciPy) into knnd's values."""
 
 import datetime
+import json
 import numbers
+import uuid
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from knnd._data.records import aligned
+from knnd._data.stand_ins import stand_in
 from knnd.errors import InvalidInput, show
 from knnd.messages import Condition
 from knnd.values import TIME, Array, Column, Features, Rows, Sparse, Table, kind_of, objects
@@ -25,6 +28,12 @@ def _as_array(value: Any, what: str) -> Array:
         array = np.asarray(value)
     except ValueError:
         raise InvalidInput(f"the rows of {what} differ in length") from None
+    except (RuntimeError, TypeError):  # tensors that need gradients, or are on a GPU
+        if not isinstance(value, list | tuple):
+            raise
+        array = _as_array([_as_array(each, what) for each in value], what)
+    if array.dtype.kind == "V" and "float" in array.dtype.name:  # bfloat16 and its kin
+        array = array.astype(np.float32)
     if array.dtype.kind in "US" and not isinstance(value, np.ndarray):
         array = np.asarray(value, object)  # NumPy would have turned any numbers into strings
     if array.dtype.kind in "cV":
@@ -44,19 +53,69 @@ def as_utc(cell: Any) -> Any:
     return cell
 
 
-def _from_cells(cells: list[Any], what: str) -> Column:
-    """A column of the one type that some Python values share."""
+def _is_nested(kind: type) -> bool:
+    return issubclass(kind, list | tuple | dict | set | np.ndarray) or hasattr(kind, "detach")
+
+
+def _spelled(cell: Any) -> str:
+    """As a CSV file would hold it."""
+    if not _is_nested(type(cell)):
+        return str(cell).lower() if isinstance(cell, bool | np.bool_) else str(cell)
+    return json.dumps(
+        cell, ensure_ascii=False, default=lambda c: c.tolist() if hasattr(c, "tolist") else str(c)
+    )
+
+
+def _vectors(cells: list[Any], what: str) -> Array | None:
+    """A matrix with a row of NaN for a gap, if the cells are lists of numbers of one length."""
+    present = [at for at, cell in enumerate(cells) if cell is not None]
+    try:
+        found = _as_array([cells[at] for at in present], what)
+        if found.dtype == object and not any(isinstance(cell, str) for cell in found.flat):
+            found = found.astype(np.float64)
+    except (TypeError, ValueError):
+        return None
+    if found.ndim != 2 or found.dtype.kind not in "biuf":
+        return None
+    if len(present) == len(cells):
+        return found
+    matrix = np.full((len(cells), found.shape[1]), np.nan, np.result_type(found, np.float32))
+    matrix[present] = found
+    return matrix
+
+
+def _plain(cell: Any) -> Any:
+    if isinstance(cell, datetime.timedelta):
+        return cell.total_seconds()
+    return cell.isoformat() if isinstance(cell, datetime.time) else stand_in(cell)
+
+
+def _from_cells(cells: list[Any], what: str, in_table: bool) -> Column:
+    """A column of the one type that some Python values share.
+
+    In a table they can be vectors, and any other mixture becomes strings for the server to read.
+    """
     kinds = set(map(type, cells))
     if kinds - {str, type(None)}:
-        for at, cell in enumerate(cells):
-            if isinstance(cell, list | tuple | dict | set | np.ndarray):
-                raise InvalidInput(f"{what} holds a {type(cell).__name__} in row {at}")
-        cells = [None if _is_gap(cell) else cell for cell in cells]
+        nested = set(filter(_is_nested, kinds))
+        if nested and not in_table:
+            at = next(at for at, cell in enumerate(cells) if type(cell) in nested)
+            raise InvalidInput(f"{what} holds a {type(cells[at]).__name__} in row {at}")
+        cells = [c if type(c) in nested or not _is_gap(c) else None for c in cells]
+        if nested and (matrix := _vectors(cells, what)) is not None:
+            return matrix
+        if any(
+            issubclass(k, bytes | uuid.UUID | datetime.time | datetime.timedelta) for k in kinds
+        ):
+            cells = list(map(_plain, cells))
         kinds = set(map(type, cells))
     gaps, kinds = type(None) in kinds, kinds - {type(None)}
 
     def all_are(*wanted: Any) -> bool:
         return all(issubclass(kind, wanted) for kind in kinds)
+
+    def as_strings() -> Column:
+        return _from_cells([c if c is None else _spelled(c) for c in cells], what, False)
 
     if all_are(str):
         try:
@@ -69,41 +128,57 @@ def _from_cells(cells: list[Any], what: str) -> Column:
     for plain, wanted in ((bool, (bool, np.bool_)), (int, (numbers.Integral,))):
         if all_are(*wanted):
             cells = [cell if cell is None else plain(cell) for cell in cells]
-            if any(cell and not -(2**63) <= cell < 2**63 for cell in cells):
-                raise InvalidInput(f"{what} holds an integer that does not fit in 64 bits")
-            return objects(cells) if gaps else np.array(cells, plain)
+            if all(-(2**63) <= cell < 2**63 for cell in cells if cell):
+                return objects(cells) if gaps else np.array(cells, plain)
+            unsigned = not gaps and all(0 <= cell < 2**64 for cell in cells)
+            return np.array(cells, np.uint64) if unsigned else as_strings()
     if all_are(numbers.Number, np.bool_) and not any(issubclass(k, complex) for k in kinds):
         return np.array(cells, np.float64)
+    if in_table and any(kind is str or _is_nested(kind) for kind in kinds):
+        return as_strings()
     found = " and ".join(sorted(kind.__name__ for kind in kinds))
     raise InvalidInput(
         f"{what} must hold strings, numbers, booleans or dates of one kind, not {found}"
     )
 
 
-def as_column(value: Any, what: str) -> Column:
-    """One value for each row."""
-    if hasattr(value, "null_count") or not isinstance(getattr(value, "dtype", TIME), np.dtype):
+def as_column(value: Any, what: str, in_table: bool = False) -> Column:
+    """One value for each row. In a table, that can be a vector."""
+    if "uuid" in str(getattr(value, "type", "")):  # Arrow's, which NumPy would take for bytes
+        value = value.to_pylist()
+    if isinstance(value, list | tuple) and value:
+        # NumPy would round large integers, cut NULs from bytes, and refuse gaps among vectors.
+        first = type(value[0])
+        if first in (int, bytes) or (in_table and (_is_nested(first) or _is_gap(value[0]))):
+            value = objects(value)
+    elif hasattr(value, "null_count") or not isinstance(getattr(value, "dtype", TIME), np.dtype):
         # Through NumPy, integers with gaps would become floats, and large ones would collide.
         lister = getattr(value, "to_pylist", None) or getattr(value, "to_list", None)
         if lister and np.asarray(value[:1]).dtype.kind != "M":
             direct = np.asarray(value)
-            value = (
-                objects(lister()) if direct.dtype.kind == "f" and np.isnan(direct).any() else direct
-            )
+            gaps = direct.ndim == 1 and direct.dtype.kind == "f" and np.isnan(direct).any()
+            value = objects(lister()) if gaps else direct
     array = _as_array(value, what)
+    if array.ndim in (1, 2) and array.dtype.kind in "OUST":
+        cells = array[:, 0] if array.shape[1:] == (1,) else array
+        array = _from_cells(cells.tolist(), what, in_table)
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
-    if array.ndim != 1:
+    if array.ndim != 1 and not (in_table and array.ndim == 2 and array.dtype.kind in "biuf"):
         raise InvalidInput(f"{what} must have one value for each row, not the shape {array.shape}")
     if array.dtype.kind == "M":
         return array.astype(TIME)
-    if array.dtype.kind == "m":
-        return np.asarray(array / np.timedelta64(1, "s"))
-    return _from_cells(array.tolist(), what) if array.dtype.kind in "OUST" else array
+    return np.asarray(array / np.timedelta64(1, "s")) if array.dtype.kind == "m" else array
 
 
-def as_table(value: Any, what: str) -> Table | None:
-    """Named columns, or None if the value is not a table."""
+def is_categorical(column: Any) -> bool:
+    """Whether pandas, Polars or Arrow has it declared so."""
+    declared = str(getattr(column, "dtype", None) or getattr(column, "type", ""))
+    return declared.startswith(("category", "Categorical", "Enum", "dictionary"))
+
+
+def columns_of(value: Any, what: str = "the table") -> dict[str, Any] | None:
+    """A table's columns as the user holds them, or None if the value is not a table."""
     if isinstance(value, Mapping):
         pairs = list(value.items())
     elif hasattr(value, "column_names"):  # Arrow
@@ -119,11 +194,19 @@ def as_table(value: Any, what: str) -> Table | None:
         pairs = [(name, objects([row.get(name) for row in value])) for name in names]
     else:
         return None
-    table: Table = {}
+    columns: dict[str, Any] = {}
     for name, column in pairs:
-        if str(name) in table:
+        if str(name) in columns:
             raise InvalidInput(f"{what} has two columns named {show(name)}")
-        table[str(name)] = as_column(column, f"column {show(name)}")
+        columns[str(name)] = column
+    return columns
+
+
+def as_table(value: Any, what: str) -> Table | None:
+    """Named columns, or None if the value is not a table."""
+    if (columns := columns_of(value, what)) is None:
+        return None
+    table = {name: as_column(own, f"column {show(name)}", True) for name, own in columns.items()}
     if len({len(column) for column in table.values()}) > 1:
         lengths = ", ".join(f"{show(n)} has {len(c)}" for n, c in list(table.items())[:8])
         raise InvalidInput(f"the columns of {what} differ in length: {lengths}")
@@ -145,11 +228,14 @@ def as_features(value: Any, columns: Collection[str] = ()) -> Features:
         unnamed = type(getattr(value, "columns", None)).__name__ == "RangeIndex"
         if not (unnamed and table and all(c.dtype.kind in "biuf" for c in table.values())):
             return table
+        if any(column.ndim > 1 for column in table.values()):
+            return table
     array = _as_array(value, "the points")
     if array.ndim == 1 and array.size == 0:
         return array.reshape(0, 0) if array.dtype.kind in "biuf" else objects([])
     if array.ndim == 1:
-        if kind_of(column := as_column(array, "the points")) == "text":
+        column = as_column(array, "the points", in_table=True)
+        if column.ndim == 2 or kind_of(column) == "text":
             return column
         if isinstance(value, list | tuple):
             raise InvalidInput(
@@ -165,8 +251,8 @@ def as_features(value: Any, columns: Collection[str] = ()) -> Features:
         raise InvalidInput(f"points must be rows by columns, not of the shape {array.shape}{hint}")
     if array.dtype.kind in "biuf":
         return array
-    cells = [as_column(array[:, at], f"column {at}") for at in range(array.shape[1])]
-    if any(kind_of(column) in ("text", "time") for column in cells):
+    cells = [as_column(array[:, at], f"column {at}", True) for at in range(array.shape[1])]
+    if any(column.ndim > 1 or kind_of(column) in ("text", "time") for column in cells):
         return {str(at): column for at, column in enumerate(cells)}
     return np.column_stack([column.astype(np.float64) for column in cells])
 
@@ -206,7 +292,9 @@ def as_values(value: Any, what: str) -> Column:
     if isinstance(value, set | frozenset):
         value = list(value)
     single = (
-        isinstance(value, str) or getattr(value, "ndim", 1) == 0 or not hasattr(value, "__len__")
+        isinstance(value, str | bytes)
+        or getattr(value, "ndim", 1) == 0
+        or not hasattr(value, "__len__")
     )
     return as_column([value] if single else value, what)
 

@@ -210,8 +210,12 @@ def read_table(message: Any) -> Table:
     table = {named.name: read_column(named.column) for named in message.columns}
     if len(table) < len(message.columns):
         raise InvalidInput("a table has two columns of the same name")
-    if len({c.shape for c in table.values()}) > 1 or any(c.ndim != 1 for c in table.values()):
-        raise InvalidInput("a table's columns must have one dimension and equal lengths")
+    if len(set(map(len, table.values()))) > 1 or any(
+        c.ndim > (2 if c.dtype.kind in "biuf" else 1) for c in table.values()
+    ):
+        raise InvalidInput(
+            "a table's columns must have equal lengths and one dimension, or two for vectors"
+        )
     return table
 
 

@@ -30,7 +30,7 @@ OUTPUT_DENSITY: Output
 OUTPUT_WITHIN: Output
 
 class Settings(_message.Message):
-    __slots__ = ("k", "weights", "metric", "scale", "index", "device", "p", "text", "recall", "tune", "class_weights", "shards", "ignore", "categorical", "numeric", "date_format", "nbits", "hnsw_m", "nlist", "nprobe", "ef_search", "candidates", "answer_names")
+    __slots__ = ("k", "weights", "metric", "scale", "index", "device", "p", "text", "recall", "tune", "class_weights", "shards", "ignore", "categorical", "numeric", "date_format", "nbits", "hnsw_m", "nlist", "nprobe", "ef_search", "candidates", "answer_names", "id_name", "tag_names", "free_text", "decimal", "embed", "id_type", "label_type")
     K_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     METRIC_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +54,13 @@ class Settings(_message.Message):
     EF_SEARCH_FIELD_NUMBER: _ClassVar[int]
     CANDIDATES_FIELD_NUMBER: _ClassVar[int]
     ANSWER_NAMES_FIELD_NUMBER: _ClassVar[int]
+    ID_NAME_FIELD_NUMBER: _ClassVar[int]
+    TAG_NAMES_FIELD_NUMBER: _ClassVar[int]
+    FREE_TEXT_FIELD_NUMBER: _ClassVar[int]
+    DECIMAL_FIELD_NUMBER: _ClassVar[int]
+    EMBED_FIELD_NUMBER: _ClassVar[int]
+    ID_TYPE_FIELD_NUMBER: _ClassVar[int]
+    LABEL_TYPE_FIELD_NUMBER: _ClassVar[int]
     k: int
     weights: str
     metric: str
@@ -77,19 +84,32 @@ class Settings(_message.Message):
     ef_search: int
     candidates: int
     answer_names: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, k: _Optional[int] = ..., weights: _Optional[str] = ..., metric: _Optional[str] = ..., scale: _Optional[str] = ..., index: _Optional[str] = ..., device: _Optional[str] = ..., p: _Optional[float] = ..., text: _Optional[str] = ..., recall: _Optional[float] = ..., tune: _Optional[bool] = ..., class_weights: _Optional[str] = ..., shards: _Optional[int] = ..., ignore: _Optional[_Iterable[str]] = ..., categorical: _Optional[_Iterable[str]] = ..., numeric: _Optional[_Iterable[str]] = ..., date_format: _Optional[str] = ..., nbits: _Optional[int] = ..., hnsw_m: _Optional[int] = ..., nlist: _Optional[int] = ..., nprobe: _Optional[int] = ..., ef_search: _Optional[int] = ..., candidates: _Optional[int] = ..., answer_names: _Optional[_Iterable[str]] = ...) -> None: ...
+    id_name: str
+    tag_names: _containers.RepeatedScalarFieldContainer[str]
+    free_text: _containers.RepeatedScalarFieldContainer[str]
+    decimal: str
+    embed: str
+    id_type: str
+    label_type: str
+    def __init__(self, k: _Optional[int] = ..., weights: _Optional[str] = ..., metric: _Optional[str] = ..., scale: _Optional[str] = ..., index: _Optional[str] = ..., device: _Optional[str] = ..., p: _Optional[float] = ..., text: _Optional[str] = ..., recall: _Optional[float] = ..., tune: _Optional[bool] = ..., class_weights: _Optional[str] = ..., shards: _Optional[int] = ..., ignore: _Optional[_Iterable[str]] = ..., categorical: _Optional[_Iterable[str]] = ..., numeric: _Optional[_Iterable[str]] = ..., date_format: _Optional[str] = ..., nbits: _Optional[int] = ..., hnsw_m: _Optional[int] = ..., nlist: _Optional[int] = ..., nprobe: _Optional[int] = ..., ef_search: _Optional[int] = ..., candidates: _Optional[int] = ..., answer_names: _Optional[_Iterable[str]] = ..., id_name: _Optional[str] = ..., tag_names: _Optional[_Iterable[str]] = ..., free_text: _Optional[_Iterable[str]] = ..., decimal: _Optional[str] = ..., embed: _Optional[str] = ..., id_type: _Optional[str] = ..., label_type: _Optional[str] = ...) -> None: ...
 
 class ColumnInfo(_message.Message):
-    __slots__ = ("name", "kind", "note", "weight")
+    __slots__ = ("name", "kind", "note", "weight", "warning", "size", "unseen")
     NAME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     NOTE_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    WARNING_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    UNSEEN_FIELD_NUMBER: _ClassVar[int]
     name: str
     kind: str
     note: str
     weight: float
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., note: _Optional[str] = ..., weight: _Optional[float] = ...) -> None: ...
+    warning: str
+    size: int
+    unseen: int
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., note: _Optional[str] = ..., weight: _Optional[float] = ..., warning: _Optional[str] = ..., size: _Optional[int] = ..., unseen: _Optional[int] = ...) -> None: ...
 
 class Tuning(_message.Message):
     __slots__ = ("measure", "rows", "before", "after")

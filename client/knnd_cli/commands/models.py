@@ -1,15 +1,17 @@
 """fit, models, info, drop, backup and recover."""
 
 import time
+import warnings
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import knnd
+from knnd.errors import show
 from knnd_cli.files.rows import Roles, read_rows
 from knnd_cli.flags import AsJson, Connection, FileForm, FitFlags, Name, Replace
-from knnd_cli.terminal import figure, print_json, print_table, printable, progress
+from knnd_cli.terminal import figure, note, print_json, print_table, printable, progress
 
 File = Annotated[str, typer.Argument(help="A data file; - is standard input.", show_default=False)]
 _MOST_LISTED = 60
@@ -49,6 +51,9 @@ def _print_info(info: knnd.ModelInfo) -> None:
             ["column", "kind", "weight", "treatment"],
             ((c.name, c.kind, None if c.kind == "ignored" else c.weight, c.note) for c in columns),
         )
+    for column in info.columns:
+        if column.unseen:
+            print(f"{column.unseen:,} queried rows had an unseen {printable(column.name)}")
     if len(columns) < len(info.columns):
         print(f"and {len(info.columns) - len(columns):,} columns of numbers")
 
@@ -68,10 +73,14 @@ def fit(
         read_rows(file, form, roles, None, options) as (points, given),
         connection.open(create=True) as client,
         progress("Tuning" if flags.tune else "Fitting"),
+        warnings.catch_warnings(action="ignore", category=knnd.DataWarning),
     ):
         info = client.fit(name, points, replace=replace, **given, **options).info()
     print(f"Fitted {name} in {time.perf_counter() - start:.1f} s.\n")
     _print_info(info)
+    for column in info.columns:
+        if column.warning:
+            note(f"knnd: warning: column {show(column.name)} {column.warning}")
 
 
 def models(connection: Connection, as_json: AsJson = False) -> None:

@@ -7,11 +7,13 @@ import numpy as np
 import typer
 
 import knnd
+from knnd._data.arrow import to_arrow
+from knnd.errors import show_all
 from knnd.values import Sparse
 from knnd_cli.commands.models import File
 from knnd_cli.files.rows import Roles, read_rows
 from knnd_cli.files.writing import spread, write_whole
-from knnd_cli.filters import parse_where, typed
+from knnd_cli.filters import parse_where
 from knnd_cli.flags import Connection, FileForm, Name, flag
 from knnd_cli.terminal import progress
 
@@ -27,7 +29,12 @@ OutputFile = Annotated[
 
 
 def _ids(given: list[str], info: knnd.ModelInfo) -> list[Any]:
-    return [typed(each, info.id_kind, "the id column") for each in given]
+    try:
+        return list(map(int if info.id_kind == "integer" else str, given))
+    except ValueError:
+        raise knnd.InvalidInput(
+            f"this model's ids are integers, unlike {show_all(given)}"
+        ) from None
 
 
 def upsert(name: Name, file: File, roles: Roles, form: FileForm, connection: Connection) -> None:
@@ -68,16 +75,21 @@ def get(
     """Read stored points back."""
     with connection.model(name) as model:
         info = model.info()
-        rows = model.get(_ids(ids, info) if ids else None, where=parse_where(where, info))
+        rows = model.get(_ids(ids, info) if ids else None, where=parse_where(where))
     if isinstance(rows.points, Sparse):
         raise knnd.InvalidInput("sparse points cannot be written as a table; use the library's get")
+    vectors = [column.name for column in info.columns if column.kind == "vector"]
     points = (
         rows.points
         if isinstance(rows.points, dict)
-        else {"text" if rows.points.ndim == 1 else "x": rows.points}
+        else {"text" if rows.points.ndim == 1 else [*vectors, "x"][0]: rows.points}
     )
     answers = rows.labels if rows.targets is None else rows.targets
-    named: list[tuple[str, Any]] = [("id", rows.ids), *points.items(), *(rows.tags or {}).items()]
+    named: list[tuple[str, Any]] = [
+        ("id", rows.ids),
+        *points.items(),
+        *(tag for tag in (rows.tags or {}).items() if tag[0] not in points),
+    ]
     if answers is not None and len(info.answer_names) > 1:
         named += zip(info.answer_names, np.asarray(answers).T, strict=True)
     elif answers is not None:
@@ -86,7 +98,9 @@ def get(
         )
     columns: dict[str, Any] = {}
     for title, values in named:
-        columns |= spread(f"{title}_" if title in columns else title, values)
+        title = f"{title}_" if title in columns else title
+        # A vector stays one column, so that the file can be read in again.
+        columns |= {title: to_arrow(values)} if title in vectors else spread(title, values)
     write_whole(columns, output)
 
 

@@ -32,7 +32,7 @@ def _run(
     files = expand(files)
     with connection.model(name) as model:
         info = model.info()
-        job = Job(name, files, form, extras, query_options(query, info), predicting, to)
+        job = Job(name, files, form, extras, query_options(query), predicting, to)
         with workspace(job, info.revision, bool(dask)) as work:
             with progress("Scoring", len(files), shown=to.output is not None) as advance:
                 if dask:

@@ -87,6 +87,9 @@ def serve(
     allow_origin: Annotated[
         list[str] | None, flag("A web origin that may call, such as https://a.example.", "Security")
     ] = None,
+    allow_embedder: Annotated[
+        list[str] | None, flag("A sentence-transformers model that embed may name.", "Security")
+    ] = None,
     health_port: Annotated[
         int | None, flag("Also answer health checks here, with no TLS.", "Limits", min=1, max=65535)
     ] = None,
@@ -135,6 +138,7 @@ def serve(
         tuple(listed(allow_host)),
         tuple(listed(allow_origin)),
         warm_fits=True,
+        allow_embedders=tuple(listed(allow_embedder)),
     )
     runtime().own_this_process()
     server = runtime().start_server(options)

@@ -2,14 +2,16 @@
 
 import datetime
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from knnd._data.arrow import to_arrow
 from knnd._data.names import match_name
 from knnd.errors import InvalidInput, show, show_all
-from knnd.values import Array
+from knnd.values import Array, Sparse
 
 BATCH_BYTES, BATCH_ROWS = 2 << 20, 16_384
 
@@ -24,7 +26,7 @@ class Batch:
     """Each row's position among the file's rows, for `Source.place`."""
     done: float = 0.0
     """The share of the file that has been read."""
-    matrix: Array | None = None
+    matrix: Array | Sparse | None = None
     """The points, where the file holds them as an array."""
     broken: list[tuple[str, str]] = field(default_factory=list)
     """Lines with the wrong number of values: the place of each, and what is wrong."""
@@ -48,10 +50,17 @@ class Source(ABC):
     decimal: str | None = None
     has_points = False
     """Whether it holds the points as an array, apart from its named columns."""
+    strings: Collection[str] = ()
+    """Of a textual file, the columns that it declares to hold strings."""
+    categorical: Collection[str] = ()
+    """The columns that it declares to hold categories."""
 
     @abstractmethod
     def batches(self) -> Iterator[Batch]:
         """At least one, and the same ones each time."""
+
+    def expect_width(self, width: int) -> None:  # noqa: B027
+        """Tells a file of sparse points how wide the model's are."""
 
     def place(self, number: int) -> str:
         """Where a row is, in the terms of whoever opens the file."""
@@ -75,6 +84,15 @@ class Source(ABC):
         )
 
 
+def batches_of_table(columns: dict[str, Any]) -> Iterator[Batch]:
+    """Of Arrow arrays that are all in memory."""
+    count = len(next(iter(columns.values()), ()))
+    for first in range(0, max(count, 1), BATCH_ROWS):
+        last = min(first + BATCH_ROWS, count)
+        some = {name: column[first:last] for name, column in columns.items()}
+        yield Batch(some, np.arange(first, last), first / max(count, 1))
+
+
 def as_cell(cell: Any) -> str:
     """A typed cell as it would stand in a CSV file."""
     if isinstance(cell, str):
@@ -82,7 +100,7 @@ def as_cell(cell: Any) -> str:
     if isinstance(cell, bool):
         return str(cell).lower()
     if isinstance(cell, list):
-        return f"[{','.join(map(as_cell, cell))}]"
+        return f"[{', '.join('nan' if each is None else as_cell(each) for each in cell)}]"
     if isinstance(cell, datetime.timedelta):
         cell = cell.total_seconds()
     return (

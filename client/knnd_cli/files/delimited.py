@@ -8,13 +8,14 @@ data.
 
 __lazy_modules__ = ["lzma"]
 
+import collections
 import contextlib
 import csv
 import io
 import itertools
 import lzma
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ import pyarrow.csv
 
 from knnd.errors import InvalidInput, show
 from knnd_cli.files.base import BATCH_BYTES, Batch, Source
-from knnd_cli.files.layout import Record, find_layout, is_blank, usual_width
+from knnd_cli.files.layout import Record, find_layout, is_blank, is_numeric, usual_width
 from knnd_cli.flags import FileForm
 
 _SEPARATORS = ("\t", ";", "|", ",", " ")  # the likelier to be meant, the earlier
@@ -62,12 +63,16 @@ def open_text(path: Path, encoding: str) -> Iterator[tuple[io.TextIOWrapper, Any
 
 
 def _records(
-    lines: Any, separator: str, first_line: int = 1, strict: bool = False
+    lines: Any, separator: str, first_line: int = 1, strict: bool = False, quoted: bool = True
 ) -> Iterator[Record]:
     """All but empty lines."""
     lines = (line.strip() + "\n" for line in lines) if separator == " " else lines
     reader = csv.reader(
-        lines, delimiter=separator, skipinitialspace=separator == " ", strict=strict
+        lines,
+        delimiter=separator,
+        skipinitialspace=separator == " ",
+        strict=strict,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
     )
     line = first_line
     try:
@@ -81,6 +86,25 @@ def _records(
         ) from None
 
 
+def _quotes_close(lines: Iterable[str], whole: bool = True) -> bool:
+    """Whether quotes wrap values. Many programs write TSV with none, and a quote is then text."""
+    try:
+        collections.deque(csv.reader(lines, delimiter="\t", strict=True), 0)
+    except csv.Error as error:
+        return not whole and "end of data" in str(error) and len([*lines]) == _SAMPLE_LINES
+    return True
+
+
+def _lined_up(records: list[Record], width: int) -> bool:
+    """Whether spaces part the columns of a table, and not the words of one column of text."""
+    if any(map(str.isdigit, records[-1][1][0])):
+        return True
+    body = [cells for _, cells in records[1:] if len(cells) == width]
+    numeric = sum(map(is_numeric, zip(*body, strict=True)))
+    even = len(body) >= 0.95 * (len(records) - 1)
+    return even and numeric >= (1 if len(records[0][1]) == width else width / 2)
+
+
 def _separator(lines: list[str], form: FileForm) -> str:
     if form.separator:
         separator = {"tab": "\t", "\\t": "\t", "space": " "}.get(form.separator, form.separator)
@@ -91,13 +115,12 @@ def _separator(lines: list[str], form: FileForm) -> str:
         return separator
     best, best_share = ",", 0.7
     for separator in _SEPARATORS:
-        records = [record for record in _records(lines, separator) if not is_blank(record[1])]
+        quoted = separator != "\t" or _quotes_close(lines, whole=False)
+        records = [r for r in _records(lines, separator, quoted=quoted) if not is_blank(r[1])]
         if records:
             # The later rows count, since titles above a small table would outvote it.
             width, share = usual_width(records[len(records) // 3 :])
-            prose = separator == " " and (
-                best_share > 0.7 or not any(map(str.isdigit, records[-1][1][0]))
-            )
+            prose = separator == " " and (best_share > 0.7 or not _lined_up(records, width))
             if width > 1 and share > best_share + (0.05 if best_share > 0.7 else 0) and not prose:
                 best, best_share = separator, share
     return best
@@ -115,7 +138,8 @@ class Delimited(Source):
                 "it is not plain text; check --format, or name its encoding with --encoding"
             )
         self._separator = _separator(lines, form)
-        records = [r for r in _records(lines, self._separator, skipped + 1) if not is_blank(r[1])]
+        self._quoted = self._separator != "\t" or self._quotes_close(skipped)
+        records = [r for r in self._records(lines, skipped + 1) if not is_blank(r[1])]
         layout = find_layout(
             records[:-1] if len(lines) == _SAMPLE_LINES and len(records) > 2 else records,
             form,
@@ -124,6 +148,16 @@ class Delimited(Source):
         self.names, self._first_line = layout.names, layout.first_line
         self._cursor: tuple[int, Iterator[int]] = 0, self._lines()
         self._lock = threading.Lock()
+
+    def _quotes_close(self, skipped: int) -> bool:
+        with open_text(self._path, self._encoding) as (text, _):
+            if not any('"' in some for some in iter(lambda: text.read(BATCH_BYTES), "")):
+                return True
+        with open_text(self._path, self._encoding) as (text, _):
+            return _quotes_close(itertools.islice(text, skipped, None))
+
+    def _records(self, lines: Any, first_line: int, strict: bool = False) -> Iterator[Record]:
+        return _records(lines, self._separator, first_line, strict, self._quoted)
 
     @contextlib.contextmanager
     def _data(self) -> Iterator[tuple[io.TextIOWrapper, Any]]:
@@ -135,7 +169,7 @@ class Delimited(Source):
     def _lines(self) -> Iterator[int]:
         """The line of each row that has the right number of values."""
         with self._data() as (text, _):
-            for line, cells in _records(text, self._separator, self._first_line):
+            for line, cells in self._records(text, self._first_line):
                 if len(cells) == len(self.names):
                     yield line
 
@@ -162,7 +196,10 @@ class Delimited(Source):
                 use_threads=False, block_size=len(data), column_names=self.names
             ),
             pyarrow.csv.ParseOptions(
-                delimiter=self._separator, newlines_in_values=True, invalid_row_handler=skip
+                delimiter=self._separator,
+                quote_char='"' if self._quoted else False,
+                newlines_in_values=True,
+                invalid_row_handler=skip,
             ),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(self.names, pa.string()), check_utf8=False
@@ -184,7 +221,7 @@ class Delimited(Source):
                 extra.append(more)
                 yield more
 
-        for number, cells in _records(lines(), self._separator, line, strict=True):
+        for number, cells in self._records(lines(), line, strict=True):
             if len(cells) != len(self.names) and not is_blank(cells):
                 shown = show(self._separator.join(cells))
                 broken.append(

@@ -1,7 +1,9 @@
-"""Turns the fields of a batch of records, from any file, into the values that the library takes."""
+"""Turns the fields of a batch of records, from any file, into the values that the library takes.
 
-import collections
-import json
+Only numbers are read here, since the file shows their decimal mark. The server reads all other
+strings, as it does for any caller.
+"""
+
 import re
 from collections.abc import Collection
 from typing import Any
@@ -10,17 +12,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from knnd._data.arrow import to_numpy, to_objects
+from knnd._data.arrow import to_column, to_floats, to_numpy, to_objects
 from knnd._data.inputs import as_column
 from knnd.errors import InvalidInput, show
 from knnd.values import Array, Column, Features, missing
 from knnd_cli.files import numbers
 from knnd_cli.files.base import Batch, Source
 
-NUMBER, WORD, GUESS = "number", "word", "guess"
-_NEARLY_ALL = 0.9
-_FEW_CATEGORIES = 12
-_MEASURE = re.compile(r"[-+]?\d[\d.,]* ?([^\W\d]{1,8}(?:/\w{1,3})?|°[CF]?)")
+NUMBER, UNNAMED, WORD, GUESS = "number", "unnamed number", "word", "guess"
+_SAMPLE = 2000
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.IGNORECASE)
 
 
@@ -108,46 +108,32 @@ class Fields:
             return to_objects(cells)
         if pa.types.is_integer(cells.type) and not cells.null_count:
             return to_numpy(cells, np.dtype(str(cells.type)).type)
-        return as_column(cells, f"column {show(name)}")
+        if pa.types.is_floating(cells.type):
+            return to_floats(cells)
+        if _is_list(cells) and len(cells) and pa.types.is_floating(cells.type.value_type):
+            sizes, flat = pc.list_value_length(cells).unique().to_pylist(), cells.flatten()
+            if len(sizes) == 1 and sizes[0] and sizes[0] > 1 and not flat.null_count:
+                return to_column(flat).reshape(len(cells), -1)
+        return as_column(cells, f"column {show(name)}", in_table=True)
 
     def numbers(self, name: str) -> Column:
         if not self.source.textual:
-            return self._vectors(name) if _is_list(self.batch.columns[name]) else self._typed(name)
-        values, bad = numbers.read_numbers(self.batch.columns[name], self.source.decimal)
+            return self._typed(name)
+        values, bad = numbers.read_numbers(self.batch.columns[name], self.source.decimal, True)
         self._fault(bad, name, "must hold numbers, not {}")
         return values
 
     def guessed(self, name: str) -> Column:
-        """Numbers where the cells are numbers. Where only nearly all are, the others are faults."""
+        """Numbers if every cell is one or a gap, and otherwise the words."""
         cells = self.batch.columns[name]
-        if not self.source.textual:
-            return self._typed(name)
-        values, bad = numbers.read_numbers(cells[:2000], self.source.decimal)
-        if len(cells) > 2000 and bad.mean() < 0.5:
-            values, bad = numbers.read_numbers(cells, self.source.decimal)
-        good, odd = int((values == values).sum()), int(bad.sum())
-        if odd and good < _NEARLY_ALL * (good + odd):
-            strays = len(set(self.words(name)[: len(bad)][bad]))
-            if not (
-                good > odd
-                and strays <= 2
-                and len(np.unique(values[values == values])) > 2 * strays + 1
-            ):
-                return self._unless_measures(name)
-        self._fault(
-            bad, name, "holds numbers, but also {}; mend it, or pass --categorical or --ignore"
-        )
-        return values
-
-    def _unless_measures(self, name: str) -> Column:
-        """The words. Many different numbers with one unit are not categories, and are refused."""
-        words = self.words(name)
-        distinct = set(words[:2000]) - {None}
-        units = collections.Counter(m[1] for word in distinct if (m := _MEASURE.fullmatch(word)))
-        if max(units.values(), default=0) > max(_NEARLY_ALL * len(distinct), _FEW_CATEGORIES):
-            advice = "holds numbers with a unit, such as {}; remove it, or pass --categorical"
-            self._fault(~missing(words), name, advice)
-        return words
+        if self.source.textual and name not in self.source.strings:
+            for some in (cells[:_SAMPLE], cells):
+                values, bad = numbers.read_numbers(some, self.source.decimal)
+                if bad.any():
+                    break
+                if len(some) == len(cells):
+                    return values
+        return self.words(name)
 
     def refuse_total_row(self) -> None:
         """A spreadsheet's closing sums would be stored as one wild point."""
@@ -166,17 +152,21 @@ class Fields:
         typed.
         """
         words = self.words(name)
-        if not self.source.textual or kind == "text":
+        if not self.source.textual or kind == "text" or (not kind and name in self.source.strings):
             return words
         cells = self.batch.columns[name]
         whole = to_numpy(pc.match_substring_regex(cells, r"^(0|-?[1-9]\d{0,18})$"), bool)
         gaps = numbers.is_gap(cells)
+        if kind == "time":
+            return words
         if kind == "boolean":
             flags = np.array([(word or "").lower() for word in words])
             self._fault(
-                ~gaps & ~np.isin(flags, ["true", "false"]), name, "must hold true or false, not {}"
+                ~gaps & ~np.isin(flags, ["true", "false", "1", "0"]),
+                name,
+                "must hold true or false, not {}",
             )
-            return as_column(np.where(gaps, None, flags == "true"), name)
+            return as_column(np.where(gaps, None, np.isin(flags, ["true", "1"])), name)  # type: ignore[call-overload]
         if (
             (whole | gaps).all()
             and (whole.any() or kind)
@@ -192,30 +182,19 @@ class Fields:
         self._fault(gaps, name, "has no value")
         return column
 
-    def _vectors(self, name: str) -> Array:
+    def _holds_vectors(self, name: str) -> bool:
         cells = self.batch.columns[name]
-        try:
-            if self.source.textual:
-                return np.array(list(map(json.loads, cells.to_pylist())), np.float64)
-            sizes, flat = set(pc.list_value_length(cells).unique().to_pylist()), cells.flatten()
-            return np.asarray(flat).reshape(len(cells), *(sizes or [0]))
-        except ValueError, TypeError:
-            raise self.source.refusal(
-                f"column {show(name)} must hold lists of numbers, all of one length"
-            ) from None
+        if self.source.textual:
+            return bool(pc.any(pc.match_substring_regex(cells[:20], r"^\[\s*[-+.\d]")).as_py())
+        return _is_list(cells)
 
     def features(self, kinds: dict[str, str]) -> Features:
-        """The points, from these columns. A lone column of lists is an array."""
+        """The points, from these columns."""
         if self.batch.matrix is not None:
             return self.batch.matrix
-        if len(kinds) == 1:
-            cells = self.batch.columns[name := next(iter(kinds))]
-            if _is_list(cells) or (
-                self.source.textual
-                and len(cells)
-                and re.fullmatch(r"\[[-\d.,eE+ ]+\]", cells[0].as_py())
-            ):
-                return self._vectors(name)
+        # A model of unnamed numbers takes a column of vectors in their place.
+        if set(kinds.values()) == {UNNAMED} and (found := list(filter(self._holds_vectors, kinds))):
+            return {name: self.words(name) for name in found}
         self.settle_decimal([name for name, kind in kinds.items() if kind != WORD])
-        readers = {NUMBER: self.numbers, WORD: self.words, GUESS: self.guessed}
-        return {name: readers[kind](name) for name, kind in kinds.items()}
+        readers = {WORD: self.words, GUESS: self.guessed}
+        return {name: readers.get(kind, self.numbers)(name) for name, kind in kinds.items()}

@@ -1,4 +1,4 @@
-"""JSON Lines files: an object on each line."""
+"""JSON files: an object on each line, or one list of objects."""
 
 import itertools
 import json
@@ -9,9 +9,17 @@ from typing import Any
 import numpy as np
 
 from knnd._data.arrow import strings
+from knnd.errors import InvalidInput
 from knnd_cli.files.base import BATCH_ROWS, Batch, Source, as_cell
 from knnd_cli.files.delimited import open_text
 from knnd_cli.flags import FileForm
+
+
+class _Number(str):
+    """As it was written."""
+
+
+_DECODER = json.JSONDecoder(parse_float=_Number, parse_int=_Number)
 
 
 class JsonLines(Source):
@@ -19,22 +27,36 @@ class JsonLines(Source):
 
     def __init__(self, path: Path, form: FileForm, expected: Collection[str]) -> None:
         self._path, self._encoding = path, form.encoding
-        self.names = list(dict.fromkeys(name for _, row, _ in self._rows() if row for name in row))
+        with open_text(path, form.encoding) as (text, _):
+            self._listed = text.read(4096).lstrip().startswith("[")
+        kinds = dict.fromkeys(
+            (name, type(cell)) for _, row, _ in self._rows() if row for name, cell in row.items()
+        )
+        self.names = list(dict.fromkeys(name for name, _ in kinds))
+        self.strings = {name for name, kind in kinds if kind is str} - {
+            name for name, kind in kinds if kind not in (str, type(None))
+        }
 
     def _rows(self) -> Iterator[tuple[int, dict[str, Any] | None, float]]:
         size = max(self._path.stat().st_size, 1)
-        decode = json.JSONDecoder(parse_float=str, parse_int=str).decode
         with open_text(self._path, self._encoding) as (text, raw):
+            if self._listed:
+                try:
+                    rows = _DECODER.decode(text.read())
+                except (json.JSONDecodeError, RecursionError) as error:
+                    raise InvalidInput(f"it is not one JSON list of objects: {error}") from None
+                for number, row in enumerate(rows):
+                    yield number, row if isinstance(row, dict) else None, number / len(rows)
             for number, line in enumerate(text):
                 if line.strip():
                     try:
-                        row = decode(line)
+                        row = _DECODER.decode(line)
                     except ValueError, RecursionError:
                         row = None
                     yield number, row if isinstance(row, dict) else None, raw.tell() / size
 
     def place(self, number: int) -> str:
-        return f"line {number + 1}"
+        return f"{'record' if self._listed else 'line'} {number + 1}"
 
     def batches(self) -> Iterator[Batch]:
         rows = self._rows()

@@ -35,7 +35,7 @@ def _is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell.strip()))
 
 
-def _numeric(cells: Sequence[str]) -> bool:
+def is_numeric(cells: Sequence[str]) -> bool:
     present = [cell for cell in cells if cell.strip().lower() not in GAP_WORDS]
     return sum(map(_is_number, present)) > len(present) / 2
 
@@ -79,7 +79,7 @@ def _has_header(records: list[Record], width: int, expected: Collection[str]) ->
         return True
     body = [cells for _, cells in records[1:] if len(cells) == width]
     columns = list(zip(first, zip(*body, strict=True), strict=False))
-    numeric = [head for head, cells in columns if _numeric(cells)]
+    numeric = [head for head, cells in columns if is_numeric(cells)]
     if any(not _is_number(head) and head.lower() not in GAP_WORDS for head in numeric):
         return True
     if len(numeric) > 2 and list(filter(None, numeric)) == [
@@ -89,7 +89,7 @@ def _has_header(records: list[Record], width: int, expected: Collection[str]) ->
     words = [
         (head, [cell.strip() for cell in cells])
         for head, cells in columns
-        if head and not _numeric(cells)
+        if head and not is_numeric(cells)
     ]
     if any(head in cells for head, cells in words):
         return False

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from knnd_cli.files.base import BATCH_BYTES, BATCH_ROWS, Batch, Source
@@ -18,6 +19,12 @@ class Parquet(Source):
         self.names = [
             name for name in self._file.schema_arrow.names if not name.startswith("__index_level_")
         ]
+        schema = self._file.schema_arrow
+        # pandas writes categories that are numbers as plain numbers, and notes what they were.
+        noted = (schema.pandas_metadata or {}).get("columns", ())
+        self.categorical = {own.name for own in schema if pa.types.is_dictionary(own.type)} | {
+            own.get("field_name") for own in noted if own.get("pandas_type") == "categorical"
+        }
         self.groups = list(range(self._file.num_row_groups))
         """The row groups to read."""
 

@@ -10,9 +10,9 @@ import pyarrow as pa
 
 import knnd
 from knnd._data.names import match_name
-from knnd.values import Column, Features, kind_of
+from knnd.values import Column, Features, join, kind_of
 from knnd_cli.files.base import Batch, Source
-from knnd_cli.files.fields import GUESS, NUMBER, WORD, Fields
+from knnd_cli.files.fields import GUESS, NUMBER, UNNAMED, WORD, Fields
 from knnd_cli.files.sources import batches_of, open_source
 from knnd_cli.flags import FileForm, flag, listed
 from knnd_cli.terminal import note, progress
@@ -51,11 +51,14 @@ def model_columns(info: knnd.ModelInfo) -> list[str]:
 
 def feature_kinds(source: Source, info: knnd.ModelInfo, others: Collection[str]) -> dict[str, str]:
     """How to read each column that an existing model needs."""
-    if not info.columns:
-        names = [name for name in source.names if name not in others and not source.has_points]
-        return dict.fromkeys(names, WORD if info.form == "text" else NUMBER)
     if source.has_points:
+        if info.form in ("array", "sparse"):
+            source.expect_width(info.dimensions)
         return {}
+    named = any(match_name(name, source.names) for name in model_columns(info))
+    if not info.columns or (info.form == "array" and not named):
+        names = [name for name in source.names if name not in others]
+        return dict.fromkeys(names, WORD if info.form == "text" else UNNAMED)
     used = (column for column in info.columns if column.kind != "ignored")
     return {
         source.find(column.name): NUMBER if column.kind == "number" else WORD for column in used
@@ -74,7 +77,7 @@ def _whole(source: Source) -> Batch:
             for name in source.names
         },
         np.concatenate([batch.numbers for batch in batches]),
-        matrix=None if batches[0].matrix is None else np.concatenate([b.matrix for b in batches]),
+        matrix=None if batches[0].matrix is None else join([b.matrix for b in batches]),
         broken=[line for batch in batches for line in batch.broken],
     )
 
@@ -130,19 +133,26 @@ def read_rows(
     with open_source(name, form, [*expected, *known_tags]) as source:
         label, targets = _answer_columns(source, roles, info, answers_optional)
         ids, tags = roles.ids and source.find(roles.ids), _tag_columns(source, roles, known_tags)
+        if not ids and info and stored and info.id_name:
+            ids = match_name(info.id_name, source.names)
         taken = [*filter(None, [label, ids]), *targets, *tags.values()]
         if info:
             kinds = feature_kinds(source, info, taken)
         else:
             chosen = {
                 o: find_all(source, options.pop(o, None))
-                for o in ("ignore", "categorical", "numeric")
+                for o in ("ignore", "categorical", "numeric", "free_text")
             }
+            settled = [name for names in chosen.values() for name in names]
+            chosen["categorical"] += [
+                n for n in source.names if n in source.categorical and n not in settled
+            ]
             left = [] if source.has_points else source.names
             kinds = {name: GUESS for name in left if name not in taken + chosen["ignore"]}
-            for option, kind in (("categorical", WORD), ("numeric", NUMBER)):
+            for option, kind in (("categorical", WORD), ("numeric", NUMBER), ("free_text", WORD)):
                 options[option] = [name for name in chosen[option] if name in kinds]
                 kinds |= dict.fromkeys(options[option], kind)
+            options["categorical"] += [name for name in tags if name in chosen["categorical"]]
         cells = Fields(source, _whole(source), dict.fromkeys([*kinds, *taken]))
         cells.settle_decimal([*(name for name, kind in kinds.items() if kind != WORD), *targets])
         points, given = cells.features(kinds), dict[str, Any]()
@@ -154,11 +164,19 @@ def read_rows(
         if ids:
             given["ids"] = cells.required(cells.exact(ids, (info and info.id_kind) or None), ids)
         if tags:
-            given["tags"] = {tag: _tag(cells, column, tag, info) for tag, column in tags.items()}
+            given["tags"] = {
+                tag: cells.words(column)
+                if tag in options.get("categorical", ())
+                else _tag(cells, column, tag, info)
+                for tag, column in tags.items()
+            }
         if info is None:
             options["answer_names"] = [label] if label else targets
+            options |= {"id_name": ids, "tag_names": list(tags), "decimal": form.decimal}
         cells.refuse_total_row()
         cells.stop_at_faults()
+        if info is None and not len(cells.batch) and options.get("scale") != "none":
+            raise source.refusal("there are no rows in it")
         if cells.blank_rows:
             note(f"{source.title}: passed over {cells.blank_rows:,} blank rows")
         try:
@@ -172,7 +190,7 @@ def read_rows(
 def _label_kind(info: knnd.ModelInfo | None) -> str | None:
     if info is None or info.classes is None or len(info.classes) == 0:
         return None
-    return "text" if info.classes.dtype.kind == "U" else kind_of(info.classes)
+    return "text" if info.label_type or info.classes.dtype.kind == "U" else kind_of(info.classes)
 
 
 def _tag(cells: Fields, name: str, tag: str, info: knnd.ModelInfo | None) -> Column:

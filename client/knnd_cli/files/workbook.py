@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import python_calamine
@@ -14,6 +15,13 @@ from knnd_cli.files.base import BATCH_ROWS, Batch, Source, as_cell
 from knnd_cli.files.layout import find_layout, is_blank
 from knnd_cli.flags import FileForm
 
+_VISIBLE = python_calamine.SheetVisibleEnum.Visible
+
+
+def _as_cell(cell: Any) -> str:
+    """An error stays, as it would in a CSV file."""
+    return cell.value if isinstance(cell, python_calamine.CellError) else as_cell(cell)
+
 
 class Workbook(Source):
     textual = True
@@ -23,18 +31,19 @@ class Workbook(Source):
             with path.open("rb") as file:
                 book = python_calamine.CalamineWorkbook.from_filelike(file)
             sheet = functools.partial(book.get_sheet_by_name, load_merged_cells=False)
-            filled = (
-                [form.sheet] if form.sheet else [n for n in book.sheet_names if sheet(n).height]
-            )
+            visible = (own.name for own in book.sheets_metadata if own.visible == _VISIBLE)
+            filled = [form.sheet] if form.sheet else [n for n in visible if sheet(n).height]
+            if not filled and not any(sheet(name).height for name in book.sheet_names):
+                raise InvalidInput("there are no rows in it")
             if len(filled) != 1:
                 raise InvalidInput(
                     f"choose a sheet with --sheet; it has {show_all(book.sheet_names)}"
                 )
-            cells = sheet(filled[0]).to_python(skip_empty_area=False)
+            cells = sheet(filled[0]).to_python(skip_empty_area=False, preserve_errors=True)
         except python_calamine.CalamineError as error:
             raise InvalidInput(f"it cannot be read as a workbook: {error}") from None
         numbered = itertools.islice(
-            enumerate(([*map(as_cell, row)] for row in cells), 1), form.skip_rows, None
+            enumerate(([*map(_as_cell, row)] for row in cells), 1), form.skip_rows, None
         )
         records = [record for record in numbered if not is_blank(record[1])]
         layout = find_layout(records[:400], form, expected)

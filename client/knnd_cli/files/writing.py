@@ -38,7 +38,15 @@ def spread(name: str, array: Any, suffixes: Iterable[object] | None = None) -> C
     }
 
 
+def _spelled(cell: Any) -> str:
+    if isinstance(cell, bytes):
+        return cell.decode(errors="backslashreplace")
+    return "" if cell is None else str(cell)
+
+
 def _csv_cells(column: Any, separator: str, alone: bool) -> Any:
+    if isinstance(column.type, pa.BaseExtensionType) or "binary" in str(column.type):
+        column = strings([_spelled(cell) for cell in column.to_pylist()])
     if pa.types.is_nested(column.type):
         column = strings(
             [json.dumps(cell, ensure_ascii=False, default=str) for cell in column.to_pylist()]
@@ -93,7 +101,7 @@ class Tsv(Csv):
 
 class JsonLines(Csv):
     def part(self, columns: Columns, first: bool) -> bytes:
-        encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
+        encode = json.JSONEncoder(ensure_ascii=False, default=_spelled).encode
         lists = [
             [None if isinstance(v, float) and not math.isfinite(v) else v for v in c.to_pylist()]
             for c in columns.values()

@@ -25,10 +25,13 @@ _MOST_IN_LEGEND = 20
 def _numbers(rows: knnd.Rows, info: knnd.ModelInfo) -> tuple[list[str], Array]:
     points = rows.points
     if isinstance(points, dict):
-        names = [column.name for column in info.columns if column.kind == "number"]
-        matrix = (
-            np.column_stack([points[name] for name in names]) if names else np.empty((len(rows), 0))
-        )
+        drawn = [column for column in info.columns if column.kind in ("number", "vector")]
+        names = [
+            c.name if c.kind == "number" else f"{c.name} {at + 1}"
+            for c in drawn
+            for at in range(c.size)
+        ]
+        matrix = np.column_stack([np.empty((len(rows), 0)), *(points[c.name] for c in drawn)])
     elif isinstance(points, Sparse) or points.ndim == 1:
         names, matrix = [], np.empty((len(rows), 0))
     else:

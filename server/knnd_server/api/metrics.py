@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import prometheus_client as prometheus
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from knnd.errors import Unavailable
@@ -39,7 +39,7 @@ class Metrics(Collector):
         self._requests.labels(method, status).inc()
         self._seconds.labels(method).observe(seconds)
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("knnd_queue_length", "Calls in progress", self._admission.queued)
         account, loaded = self._service.memory, self._service.catalog.loaded()
         yield GaugeMetricFamily("knnd_models_loaded", "Models in memory", len(loaded))
@@ -48,11 +48,16 @@ class Metrics(Collector):
             memory.add_metric([kind], getattr(account, kind))
         points = GaugeMetricFamily("knnd_points", "Points in a model", labels=["model"])
         recall = GaugeMetricFamily("knnd_measured_recall", "As in a model's info", labels=["model"])
+        unseen = CounterMetricFamily(
+            "knnd_unseen_categories", "Queried rows with one", labels=["model", "column"]
+        )
         for model in loaded:
+            for column, count in model.unseen.copy().items():
+                unseen.add_metric([model.name, column], count)
             points.add_metric([model.name], model.version.counters.count)
             if (measured := model.describe(brief=True).measured_recall) is not None:
                 recall.add_metric([model.name], measured)
-        yield from (memory, points, recall)
+        yield from (memory, points, recall, unseen)
 
     def close(self) -> None:
         self._server.shutdown()

@@ -53,7 +53,9 @@ class Server:
         if options.threads is not None:
             POOL.resize(options.threads)
         with contextlib.ExitStack() as stack:
-            self.service = Service(open_catalog(options, stack), options.warm_fits)
+            self.service = Service(
+                open_catalog(options, stack), options.warm_fits, options.allow_embedders
+            )
             stack.callback(self.service.close, tidy=False)
             ports = contextlib.AsyncExitStack()
             stack.callback(lambda: self._loop.run(ports.aclose()))

@@ -1,17 +1,22 @@
 """The encoding of a dense matrix of numbers: optional column scaling."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
+from knnd._data.names import match_name
 from knnd._options.metrics import METRICS
-from knnd.errors import InvalidInput
+from knnd.errors import InvalidInput, show
+from knnd.messages import ColumnInfo
 from knnd.settings import Settings
-from knnd.values import Array, Features, Sparse
+from knnd.values import Array, Features, Sparse, Table, count_rows
 from knnd_server.features.base import Encoding, form_of
 from knnd_server.features.checks import check_finite, check_width, checked_points
+from knnd_server.features.column_values import as_vectors, pick
+from knnd_server.features.columns import left_out
+from knnd_server.features.kinds import VECTOR, infer
 from knnd_server.features.scales import fit_scale
 from knnd_server.search.metrics import Metric
 from knnd_server.search.points import Points
@@ -25,6 +30,10 @@ def kernel_type(dtype: np.dtype[Any]) -> type:
     return next((t for t in (np.uint8, np.float32) if np.can_cast(dtype, t)), np.float64)
 
 
+def _holds_vectors(column: Array) -> bool:
+    return column.ndim > 1 or (column.dtype == object and infer("", column[:20]).kind == VECTOR)
+
+
 @dataclass(frozen=True)
 class ArrayEncoding(Encoding):
     metric: str
@@ -32,6 +41,10 @@ class ArrayEncoding(Encoding):
     width: int
     scales: list[tuple[float, float]]
     """Each column's shift and spread, or nothing where values are used as they are."""
+    column: str = ""
+    """The name of the column that held the vectors, if they came in a table."""
+    ignored: dict[str, str] = field(default_factory=dict)
+    """The table's other columns, and why each is left out."""
 
     @classmethod
     def fit(cls, values: Array, settings: Settings) -> "ArrayEncoding":
@@ -59,12 +72,28 @@ class ArrayEncoding(Encoding):
     def nbytes(self) -> int:
         return 128 * len(self.scales)
 
-    def select(self, features: Features, first_row: int) -> Array:
+    def _of_table(self, table: Table, first_row: int) -> Features:
+        """Its column of vectors, or else its numbers. A table of anything else is left as it is."""
+        numbers = all(own.ndim == 1 and own.dtype.kind in "biuf" for own in table.values())
+        unnamed = numbers and len(table) == self.width
+        if self.column and (match_name(self.column, table) is not None or not unnamed):
+            vectors = pick(table, [self.column])
+        else:
+            vectors = {name: column for name, column in table.items() if _holds_vectors(column)}
+        if len(vectors) == 1:
+            ((name, column),) = vectors.items()
+            return as_vectors(column, f"column {show(name)}", self.width, first_row)
+        if not numbers:
+            return table
         # The model has no names for a table's to clash with, so its columns count in their order.
-        columns = list(features.values()) if isinstance(features, dict) else []
-        if columns and all(column.dtype.kind in "biuf" for column in columns):
-            claim(8 * len(columns) * len(columns[0]))
-            features = np.column_stack(columns)
+        claim(8 * len(table) * count_rows(table))
+        return np.column_stack(list(table.values()))
+
+    def select(self, features: Features, first_row: int) -> Array:
+        if isinstance(features, dict) and features:
+            features = self._of_table(features, first_row)
+        elif isinstance(features, np.ndarray) and features.ndim == 1 and _holds_vectors(features):
+            features = as_vectors(features, "the points", self.width, first_row)
         if isinstance(features, Sparse) and features.width == self.width:
             claim(len(features) * self.width * features.values.itemsize)
             matrix = np.zeros((len(features), self.width), features.values.dtype)
@@ -91,3 +120,10 @@ class ArrayEncoding(Encoding):
                 selected /= spreads
             check_finite(selected, "the scaled points", first_row)
         return checked_points(selected, self._metric, first_row)
+
+    def describe(self) -> tuple[ColumnInfo, ...]:
+        if not self.column:
+            return ()
+        others = (left_out(name, why).describe() for name, why in self.ignored.items())
+        note = f"{self.width:,} numbers"
+        return ColumnInfo(self.column, "vector", note, 1.0, size=self.width), *others

@@ -1,5 +1,6 @@
 """`Encoding`: a model's fitted preprocessing, like a scikit-learn transformer."""
 
+import dataclasses
 from abc import ABC, abstractmethod
 from typing import Any, Self
 
@@ -32,6 +33,17 @@ class Encoding(ABC):
     @abstractmethod
     def encode(self, selected: Any, first_row: int) -> PointSet: ...
 
+    def embedded(self, features: Features) -> Features:
+        """With the slow part of `select` done, so that it need not be done under a lock."""
+        return features
+
+    def load_embedder(self) -> None:  # noqa: B027
+        """So that no caller has to wait for it."""
+
+    def shown(self, selected: Features) -> Features:
+        """Stored values as they were given."""
+        return selected
+
     def grown(self, selected: Any) -> Self:
         """This encoding, knowing any categories or words that these new points bring."""
         return self
@@ -54,12 +66,24 @@ class Encoding(ABC):
         """For each encoded point, how many of its terms are in the lexicons."""
         return np.zeros(len(points), np.int64)
 
+    def count_unseen(self, points: Any) -> dict[str, int]:
+        """For each column where any do, how many encoded queries have an unknown category."""
+        return {}
+
     def keeping(self, terms: list[Array]) -> Self:
         """This encoding, with every other term erased."""
         return self
 
     def describe(self) -> tuple[ColumnInfo, ...]:
         return ()
+
+    def to_record(self) -> dict[str, Any]:
+        """As JSON can hold it."""
+        return {own.name: getattr(self, own.name) for own in dataclasses.fields(self)}  # type: ignore[arg-type]
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        return cls(**record)
 
 
 def form_of(features: Features) -> str:

@@ -1,29 +1,23 @@
-"""Finds a table's columns by name, and parses their values as numbers, dates or strings."""
+"""Finds a table's columns by name, and reads their values as one kind, whatever their source."""
 
-import datetime
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from knnd._data.names import match_name
+from knnd._data.numbers import FLAGS, Ambiguous, is_gap, read_number
 from knnd.errors import InvalidInput, show, show_all
-from knnd.values import GAP_WORDS, TIME, Column, Table, factorise, kind_of, missing, objects
+from knnd.values import TIME, Array, Column, Table, factorise, kind_of, missing, objects
 from knnd_server.cancellation import check_cancelled
+from knnd_server.features import dates
 from knnd_server.workspace import claim, scratch
 
-ISO = "iso"
-_DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}([ T]\d.*)?")
-_DAYS = [
-    order.replace("/", mark)
-    for mark in "/.-"
-    for order in ("%d/%m/%Y", "%m/%d/%Y", "%Y/%m/%d", "%d/%m/%y", "%m/%d/%y")
-    if not (mark == "." and order.startswith("%m"))
-]
-_FORMATS = [
-    day + time for day in _DAYS for time in ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
-]
+_FLAG_WORDS = FLAGS | {"yes": True, "no": False, "1": True, "0": False, "t": True, "f": False}
+_PLAIN_NUMBER = re.compile(r"(-?)0*(\d+?)(?:(\.\d*?[1-9])0*|\.0*)?", re.ASCII)
+_WHOLE = re.compile(r"\s*[-+]?\d{1,19}\s*", re.ASCII)
 
 
 def pick(table: Table, names: Sequence[str]) -> Table:
@@ -51,75 +45,112 @@ def working_bytes(column: Column) -> int:
     return len(column) * (120 if column.dtype == object else 48)
 
 
+def _refuse_vectors(column: Column, what: str) -> None:
+    if column.ndim != 1:
+        raise InvalidInput(f"{what} must hold one value in each row, not a list")
+
+
 def _converted(
-    column: Column, convert: Callable[[Any], Any], dtype: Any, expected: str, first_row: int
-) -> Column:
-    """Converts each distinct value once."""
+    column: Column, convert: Callable[[Any], Any], what: str, wanted: str, first_row: int
+) -> tuple[list[Any], Array]:
+    """Each distinct value converted, then None for a gap; and each row's place among those."""
     distinct, codes = factorise(column)
     values = []
     for number, value in enumerate(distinct):
         check_cancelled()
         try:
-            values.append(None if str(value).strip().lower() in GAP_WORDS else convert(value))
-        except (ValueError, OverflowError):
+            values.append(None if is_gap(str(value)) else convert(value))
+        except (ValueError, ArithmeticError) as error:
             row = int((codes == number).argmax())
             found = f"row {first_row + row} has {show(column[row])}"
-            raise InvalidInput(f"{expected}, but {found}") from None
-    return np.array([*values, None], dtype)[codes]
+            why = f", which {error}" if isinstance(error, Ambiguous) else ""
+            raise InvalidInput(f"{what} must hold {wanted}, but {found}{why}") from None
+    return [*values, None], codes
 
 
-def as_numbers(column: Column, name: str, first_row: int) -> Column:
+def as_numbers(column: Column, what: str, decimal: str = "", first_row: int = 0) -> Column:
     """float64, with NaN for a gap."""
+    _refuse_vectors(column, what)
     if column.dtype.kind == "M":
-        raise InvalidInput(f"column {show(name)} must hold numbers, not dates")
+        raise InvalidInput(f"{what} must hold numbers, not dates")
     if column.dtype != object:
         return column.astype(np.float64, copy=False)
-    expected = f"column {show(name)} must hold numbers"
-    return _converted(column, float, np.float64, expected, first_row)
+    values, codes = _converted(
+        column, lambda value: read_number(str(value), decimal), what, "numbers", first_row
+    )
+    return np.array(values, np.float64)[codes]
 
 
-def _parse_date(text: str, form: str) -> datetime.datetime:
-    text = str(text).strip()
-    if form == ISO or (_DATE.fullmatch(text) and text[4] == "-" and not form.startswith("%Y")):
-        moment = datetime.datetime.fromisoformat(text)
-    else:
-        moment = datetime.datetime.strptime(text, form)
-    return moment.astimezone(datetime.UTC).replace(tzinfo=None) if moment.tzinfo else moment
+def _with_gaps(values: list[Any], codes: Array, dtype: type) -> Column:
+    column = objects(values)[codes]
+    return column if missing(column).any() else column.astype(dtype)
 
 
-def as_dates(column: Column, name: str, form: str, first_row: int) -> Column:
-    if column.dtype.kind == "M" or missing(column).all():
-        return column if column.dtype.kind == "M" else np.full(len(column), None, TIME)
-    expected = f"column {show(name)} must hold dates in the form {form}"
-    return _converted(column, lambda value: _parse_date(value, form), TIME, expected, first_row)
+def as_exact_numbers(column: Column, what: str, decimal: str = "") -> Column:
+    """From strings: integers if each is written as one, since floats would round large ones."""
+    words = [word for word in factorise(column)[0] if not is_gap(word)]
+    if all(_WHOLE.fullmatch(word) and abs(int(word)) < 2**63 for word in words):
+        return _with_gaps(*_converted(column, int, what, "numbers", 0), np.int64)
+    return as_numbers(column, what, decimal)
 
 
-def date_form(name: str, words: list[str], given: str) -> str | None:
-    """The one form in which all these strings are dates, if there is one."""
-    words = [word.strip() for word in words if word.strip().lower() not in GAP_WORDS]
+def flag_of(value: Any) -> bool:
+    if (word := folded(str(value))) not in _FLAG_WORDS:
+        raise ValueError("it is neither true nor false")
+    return _FLAG_WORDS[word]
 
-    def read(form: str) -> bool:
-        try:
-            for word in words:
-                check_cancelled()
-                _parse_date(word, form)
-        except (ValueError, OverflowError, re.error):
-            return False
-        return True
 
-    if words and given and read(given):
-        return given
-    if not (words and all(map(_DATE.fullmatch, words))):
-        return None
-    if read(ISO):
-        return ISO
-    forms = [form for form in _FORMATS if read(form)]
-    if len(forms) > 1:
+def as_booleans(column: Column, what: str) -> Column:
+    return _with_gaps(*_converted(as_words(column, what), flag_of, what, "true or false", 0), bool)
+
+
+def as_dates(column: Column, what: str, form: str, first_row: int = 0) -> Column:
+    _refuse_vectors(column, what)
+    if column.dtype.kind == "M":
+        return column
+    wanted = "dates" if form == dates.ISO else f"dates ({form})"
+    values, codes = _converted(
+        as_words(column, what), lambda text: dates.read_date(text, form), what, wanted, first_row
+    )
+    return np.array(values, TIME)[codes]
+
+
+def vector_of(text: str) -> Array:
+    """As JSON, Python, NumPy or pgvector prints one."""
+    text = text.strip()
+    if text[:1] + text[-1:] != "[]":
+        raise ValueError("it is no list")
+    return np.array(text[1:-1].replace(",", " ").split(), np.float64)
+
+
+def as_vectors(column: Column, what: str, width: int | None = None, first_row: int = 0) -> Array:
+    """A matrix, with a row of NaN for a gap. With no width, that of the first vector."""
+    if width == 1 and column.ndim == 1 and column.dtype.kind in "biuf":
+        column = column[:, None]
+    if column.ndim == 1:
+        sizes = [] if width is None else [width]
+
+        def read(text: str) -> Array:
+            sizes.append(len(vector := vector_of(text)))
+            if sizes[-1] != sizes[0]:
+                raise ValueError("it has another length")
+            claim(2 * vector.nbytes)
+            return vector
+
+        wanted = f"lists of {width} numbers" if width else "lists of numbers, all of one length"
+        values, codes = _converted(as_words(column, what), read, what, wanted, first_row)
+        gap = np.full(sizes[0] if sizes else 0, np.nan)
+        claim(len(column) * gap.nbytes)
+        return np.array([gap if each is None else each for each in values])[codes]
+    if column.ndim != 2 or column.dtype.kind not in "biuf" or width not in (None, column.shape[1]):
+        wanted = f"{width} numbers" if width else "numbers"
         raise InvalidInput(
-            f"column {show(name)} holds dates such as {show(words[0])}, which could be in the form "
-            f"{forms[0]} or {forms[1]}; say which with date_format (--date-format), or ignore it"
+            f"{what} must hold lists of {wanted}, not {kind_of(column)} values of the shape "
+            f"{column.shape[1:]}"
         )
-    return forms[0] if forms else None
+    dtype = np.float32 if np.can_cast(column.dtype, np.float32) else np.float64
+    claim(0 if column.dtype == dtype else column.size * np.dtype(dtype).itemsize)
+    return column.astype(dtype, copy=False)
 
 
 def _spelled(value: Any) -> str:
@@ -128,11 +159,21 @@ def _spelled(value: Any) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def as_words(column: Column) -> Column:
+def as_words(column: Column, what: str = "the text") -> Column:
     """Strings, with None for a gap. 3 and 3.0 are one word, as pandas turns one into the other."""
+    _refuse_vectors(column, what)
     if kind_of(column) == "text":
         return column
     with scratch(120 * len(column)):
         distinct, codes = factorise(np.where(missing(column), None, column.astype(object)))  # type: ignore[call-overload]
     claim(64 * len(distinct))
     return objects([*map(_spelled, distinct), None])[codes]
+
+
+def folded(word: str) -> str:
+    """Equal for spellings of one category: any case, spacing or Unicode form; 07 or 7.0."""
+    if not word.isascii():
+        word = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", word).casefold())
+    word = " ".join(word.lower().split())
+    number = len(word) <= 32 and _PLAIN_NUMBER.fullmatch(word)
+    return "".join(number.groups("")) if number else word

@@ -1,159 +1,229 @@
-"""Infers each column's kind (number, date, category or ignored), and fits its encoder."""
+"""The encoders of single columns: numbers, dates and categories. `blocks` has the wider ones."""
 
-import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from knnd._data.names import match_name
-from knnd._options.metrics import METRICS
-from knnd.errors import InvalidInput, show, show_all
+from knnd._data.numbers import FLAGS, is_gap
+from knnd.errors import show
+from knnd.messages import ColumnInfo
 from knnd.settings import Settings
-from knnd.values import Array, Column, Table, factorise, kind_of, missing
-from knnd_server.cancellation import check_cancelled
-from knnd_server.features import column_values
+from knnd.values import Array, Column, factorise, missing, objects
+from knnd_server.features import column_values, dates
 from knnd_server.features.checks import check_finite
 from knnd_server.features.lexicon import Lexicon
 from knnd_server.features.scales import fit_scale
-from knnd_server.workspace import scratch
 
-NUMBER, DATE, CATEGORY, IGNORED = "number", "date", "category", "ignored"
-COLUMN_OPTIONS = "ignore", "categorical", "numeric"
-_ENOUGH_ROWS = 50  # to tell ids and free text from categories
-_MOSTLY = 0.7
-_ID_NAME = re.compile(
-    r"(?i:(.*[ _.-])?(id|key|uuid)|idx|index|row|rowid|no\.?|#|unnamed:? ?\d+|)|.*[a-z]I[dD]"
-)
-_LATITUDE, _LONGITUDE = (
-    re.compile(rf"(?i)(.*[ _.-])?({n})([ _.(-].*)?")
-    for n in ("lat|latitude", "lon|lng|long|longitude")
-)
+ASKED, ID_LIKE, COUNTER, STRAY = "as asked", "id-like", "a row counter", "empty but for one cell"
+_REMEDIES = {
+    ID_LIKE: "categorical, numeric or free_text",
+    COUNTER: "numeric",
+    STRAY: "categorical or numeric",
+}
 _DAY = np.timedelta64(1, "D")
 _EPOCH = np.datetime64(0, "us")
+_READ_AS_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}  # by pandas, even among words
 
 
 @dataclass(frozen=True)
 class ColumnEncoder:
-    """How one column is encoded."""
+    """How one column is encoded. This base leaves it out."""
 
+    kind: ClassVar[str] = "ignored"
     name: str
-    kind: str
     note: str = ""
+    warning: str = ""
+    """What was left out or guessed. Erasure never reaches it, so it quotes no value."""
     weight: float = 1.0
+
+    @property
+    def used(self) -> bool:
+        return type(self) is not ColumnEncoder
+
+    @property
+    def what(self) -> str:
+        return f"column {show(self.name)}"
+
+    @property
+    def size(self) -> int:
+        """How many dense coordinates it becomes."""
+        return 0
+
+    @property
+    def stored(self) -> str:
+        """The name of the stored column that its coordinates are made from."""
+        return self.name
+
+    def select(self, column: Column, first_row: int) -> Column:
+        """The values that are stored, from any form that they can come in."""
+        raise NotImplementedError
+
+    def fitted(self, selected: Column, settings: Settings) -> Self:
+        return self
+
+    def coordinates(self, selected: Column) -> Array:
+        """Scaled and weighted: one for each row, or rows by `size`."""
+        raise NotImplementedError
+
+    def describe(self) -> ColumnInfo:
+        weight = self.weight if self.used else 0.0
+        return ColumnInfo(self.name, self.kind, self.note, weight, self.warning, self.size)
+
+    def to_record(self) -> dict[str, Any]:
+        return {"kind": self.kind} | {own.name: getattr(self, own.name) for own in fields(self)}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        return cls(**{own.name: record[own.name] for own in fields(cls) if own.name in record})
+
+
+def left_out(name: str, why: str) -> ColumnEncoder:
+    remedy = _REMEDIES.get(why)
+    advice = f"; to use it, name it in {remedy}" if remedy else ""
+    return ColumnEncoder(name, why, "" if why == ASKED else f"is left out ({why}){advice}")
+
+
+@dataclass(frozen=True)
+class NumberColumn(ColumnEncoder):
+    kind: ClassVar[str] = "number"
     shift: float = 0.0
     spread: float = 1.0
     fill: float = 0.0
     """What a gap counts as."""
-    date_format: str = ""
-    categories: Lexicon = field(default_factory=Lexicon)
+    decimal: str = ""
+
+    @property
+    def size(self) -> int:
+        return 1
 
     def select(self, column: Column, first_row: int) -> Column:
-        if self.kind == CATEGORY:
-            return column_values.as_words(column)
-        if self.kind == DATE:
-            return column_values.as_dates(column, self.name, self.date_format, first_row)
-        return column_values.as_numbers(column, self.name, first_row)
+        if column.dtype == np.float64 and column.ndim == 1:
+            return column
+        return column_values.as_numbers(column, self.what, self.decimal, first_row)
 
     def numbers(self, selected: Column) -> Array:
-        """Dates count in days."""
-        return (selected - _EPOCH) / _DAY if self.kind == DATE else selected
+        return selected
 
-
-def _named(table: Table, settings: Settings, option: str) -> set[str]:
-    found = {name: match_name(name, table) for name in getattr(settings, option)}
-    if absent := [name for name, given in found.items() if given is None]:
-        raise InvalidInput(
-            f"{option} names {show_all(absent)}, but the columns are {show_all(table)}"
-        )
-    return {given for given in found.values() if given is not None}
-
-
-def _guess(name: str, column: Column, settings: Settings, mixed: bool) -> ColumnEncoder:
-    kind, present = kind_of(column), column[~missing(column)]
-    if len(column) and not len(present):
-        return ColumnEncoder(name, IGNORED, "empty")
-    if kind == "time":
-        return ColumnEncoder(name, DATE, date_format=settings.date_format or column_values.ISO)
-    if kind == "boolean":
-        return ColumnEncoder(name, CATEGORY)
-    if kind == "text":
-        words = factorise(present)[0]
-        if form := column_values.date_form(name, words, settings.date_format):
-            return ColumnEncoder(name, DATE, date_format=form)
-        if len(present) >= _ENOUGH_ROWS and len(words) > _MOSTLY * len(present):
-            prose = sum(" " in word for word in words) > len(words) / 2
-            return ColumnEncoder(name, IGNORED, "free text" if prose else "id-like")
-        return ColumnEncoder(name, CATEGORY)
-    values = present.astype(np.float64)
-    named = _ID_NAME.fullmatch(name.strip())
-    if len(column) >= (3 if named else _ENOUGH_ROWS) and (named or mixed):
-        counting = values[0] in (0, 1) and (np.diff(values) == 1).all()
-        whole = (values == values.round()).all()
-        if counting or (named and whole and len(column_values.sorted_set(present)) == len(column)):
-            return ColumnEncoder(name, IGNORED, "id-like")
-    return ColumnEncoder(name, NUMBER)
-
-
-def _coordinates(table: Table, encoders: list[ColumnEncoder], metric: str) -> list[ColumnEncoder]:
-    """For a geographic metric: latitude, then longitude, then the rest, left out."""
-    used = [encoder.name for encoder in encoders if encoder.kind != IGNORED]
-    north, east = (list(filter(pattern.fullmatch, used)) for pattern in (_LATITUDE, _LONGITUDE))
-    if len(north) == len(east) == 1:
-        pair = north + east
-    elif len(used) == 2:
-        pair = used[::-1] if north == used[1:] or east == used[:1] else used
-    else:
-        raise InvalidInput(
-            f"{metric} needs two columns, latitude and longitude, not {show_all(used)}"
-        )
-    rest = [ColumnEncoder(name, IGNORED, "not a coordinate") for name in table if name not in pair]
-    latitude = ColumnEncoder(pair[0], NUMBER, "latitude")
-    return [latitude, ColumnEncoder(pair[1], NUMBER, "longitude"), *rest]
-
-
-def classify(table: Table, settings: Settings) -> list[ColumnEncoder]:
-    """Each column's kind: as the settings name it, or else as its values suggest."""
-    ignore, categorical, numeric = (_named(table, settings, option) for option in COLUMN_OPTIONS)
-    mixed = any(kind_of(column) == "text" for name, column in table.items() if name not in ignore)
-    encoders = []
-    for name, column in table.items():
-        if name in ignore:
-            encoders.append(ColumnEncoder(name, IGNORED, "as asked"))
-        elif name in categorical or name in numeric:
-            encoders.append(ColumnEncoder(name, CATEGORY if name in categorical else NUMBER))
-        else:
-            check_cancelled()
-            with scratch(column_values.working_bytes(column)):
-                encoders.append(_guess(name, column, settings, mixed))
-    geographic = METRICS[settings.metric].geographic
-    return _coordinates(table, encoders, settings.metric) if geographic else encoders
-
-
-def fitted(encoder: ColumnEncoder, column: Column, scale: str) -> ColumnEncoder:
-    """The encoder with its scale and mean, or its categories."""
-    if encoder.kind == IGNORED:
-        return encoder
-    check_cancelled()
-    selected = encoder.select(column, 0)
-    gaps = missing(selected)
-    if encoder.kind == CATEGORY:
-        categories = Lexicon().grown(selected.tolist())
-        note = f"{len(categories):,} categories"
+    def fitted(self, selected: Column, settings: Settings) -> Self:
+        values, gaps, scale = self.numbers(selected), missing(selected), settings.scale
+        check_finite(np.where(gaps, 0, values), f"the values of {self.what}")
+        present = values[~gaps]
+        fill = float((present / len(present)).sum()) if len(present) else 0.0
+        # Fitted with its gaps filled, as they will be when distances are measured.
+        filled = scale == "standard" and gaps.any()
+        shift, spread = fit_scale(np.where(gaps, fill, values) if filled else present, scale)
+        notes = [self.note] if self.note else []
+        if scale != "none":
+            notes.append(f"{scale} scale")
         if gaps.any():
-            note += f", and {gaps.sum():,} missing"
-        return ColumnEncoder(encoder.name, CATEGORY, note, categories=categories)
-    values = encoder.numbers(selected)
-    check_finite(np.where(gaps, 0, values), f"the values of column {show(encoder.name)}")
-    present = values[~gaps]
-    fill = float((present / len(present)).sum()) if len(present) else 0.0
-    # Fitted with its gaps filled, as they will be when distances are measured.
-    sample = np.where(gaps, fill, values) if scale == "standard" else present
-    shift, spread = fit_scale(sample, scale)
-    notes = [encoder.note] if encoder.note else []
-    if encoder.date_format not in ("", column_values.ISO):
-        notes.append(f"read as {encoder.date_format}")
-    if scale != "none":
-        notes.append(f"{scale} scale")
-    if gaps.any():
-        notes.append(f"{gaps.sum():,} gaps take the mean")
-    return replace(encoder, note=", ".join(notes), shift=shift, spread=spread, fill=fill)
+            notes.append(f"{gaps.sum():,} gaps take the mean")
+        return replace(self, note=", ".join(notes), shift=shift, spread=spread, fill=fill)
+
+    def coordinates(self, selected: Column) -> Array:
+        values = self.numbers(selected)
+        values = np.where(values == values, values, self.fill)
+        return (values - self.shift) / self.spread * self.weight
+
+
+@dataclass(frozen=True)
+class DateColumn(NumberColumn):
+    kind: ClassVar[str] = "date"
+    date_format: str = dates.ISO
+
+    def select(self, column: Column, first_row: int) -> Column:
+        return column_values.as_dates(column, self.what, self.date_format, first_row)
+
+    def numbers(self, selected: Column) -> Array:
+        return (selected - _EPOCH) / _DAY
+
+
+@dataclass(frozen=True)
+class TermsColumn(ColumnEncoder):
+    """A column whose categories or words are numbered. Code 0 is a missing value, code n + 1 is
+    term n, and the code after the last is any unseen term, which no stored point has.
+    """
+
+    @property
+    def lexicon(self) -> Lexicon:
+        raise NotImplementedError
+
+    def grown(self, selected: Column) -> Self:
+        raise NotImplementedError
+
+    def keeping(self, terms: Array) -> Self:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class CategoryColumn(TermsColumn):
+    kind: ClassVar[str] = "category"
+    categories: Lexicon = field(default_factory=Lexicon)
+    boolean: bool = False
+    gap_word: str | None = None
+    """How the fitted rows wrote a missing value, if they had one way. Other readers drop it."""
+
+    @property
+    def lexicon(self) -> Lexicon:
+        return self.categories
+
+    def _spelling(self, word: str) -> str:
+        """The stored category that an unknown word is another spelling of, or else the word."""
+        if self.boolean:
+            try:
+                return str(column_values.flag_of(word)).lower()
+            except ValueError:
+                return word
+        if found := self.categories.alike(word):
+            return found
+        if (flag := FLAGS.get(column_values.folded(word))) is not None:
+            return self.categories.alike(str(int(flag))) or word
+        return word
+
+    def select(self, column: Column, first_row: int) -> Column:
+        words = column_values.as_words(column, self.what)
+        if not (self.boolean or len(self.categories)):
+            return words
+        unknown = self.categories.lacking(words.tolist())
+        respelled = {word: own for word in unknown if (own := self._spelling(word)) != word}
+        if not respelled:
+            return words
+        distinct, codes = factorise(words)
+        return objects([*(respelled.get(word, word) for word in distinct), None])[codes]
+
+    def fitted(self, selected: Column, settings: Settings) -> Self:
+        words = dict.fromkeys(selected.tolist())
+        gaps = [word for word in words if word is None or word.strip().lower() in _READ_AS_MISSING]
+        encoder = replace(self, gap_word=gaps[0] if len(gaps) == 1 else None).grown(selected)
+        note = f"{len(words) - (None in words):,} categories"
+        if None in words:
+            note += f", and {missing(selected).sum():,} missing"
+        return replace(encoder, note=note)
+
+    def grown(self, selected: Column) -> Self:
+        words = selected.tolist()
+        grown = self.categories.grown(
+            words if self.gap_word is None else (word for word in words if word != self.gap_word)
+        )
+        return self if grown is self.categories else replace(self, categories=grown)
+
+    def keeping(self, terms: Array) -> Self:
+        kept = self.categories.keeping(terms)
+        return self if kept is self.categories else replace(self, categories=kept)
+
+    def codes(self, selected: Column) -> Array:
+        words, places = factorise(selected)
+        codes = self.categories.numbers(words) + 1
+        for at in np.flatnonzero(codes == 0).tolist():
+            codes[at] = 0 if is_gap(words[at]) else self.categories.size + 1
+        return np.append(codes, 0)[places]
+
+    def to_record(self) -> dict[str, Any]:
+        return super().to_record() | {"categories": self.categories.listed()}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        # Release 0.1.0 did not say which columns are boolean, and spelled their values so.
+        terms = record["categories"]
+        boolean = record.get("boolean", bool(terms) and FLAGS.keys() >= set(terms) - {None})
+        return super().from_record(record | {"categories": Lexicon.of(terms), "boolean": boolean})

@@ -5,12 +5,15 @@ import math
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from knnd.values import Array
 from knnd_server.cancellation import check_cancelled
+from knnd_server.features.column_values import folded
+from knnd_server.nonblocking import may_block
 from knnd_server.workspace import claim
 
 _ENTRY_BYTES = 90  # a slot of a dict, and a number
@@ -20,6 +23,15 @@ _BATCH = 1 << 16
 
 def _bytes(terms: Iterable[Any]) -> int:
     return sum(sys.getsizeof(term) + _ENTRY_BYTES for term in terms)
+
+
+def _by_spelling(terms: Iterable[str]) -> dict[str, list[str]]:
+    """Terms that are their own folded form need no entry."""
+    found: dict[str, list[str]] = {}
+    for term in terms:
+        if (plain := folded(term)) != term:
+            found.setdefault(plain, []).append(term)
+    return found
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +46,8 @@ class Lexicon:
     size: int = 0
     """The next number. Those of erased terms are not used again."""
     nbytes: int = 0
+    _spellings: list[dict[str, list[str]]] = field(default_factory=list)
+    """Once needed, the older terms under their folded forms. Shared as the terms are."""
 
     @classmethod
     def of(cls, terms: Sequence[Any]) -> "Lexicon":
@@ -67,6 +81,20 @@ class Lexicon:
         older, recent = self._older, self._recent
         return [t for t in dict.fromkeys(terms) if not (t is None or t in older or t in recent)]
 
+    def alike(self, word: str) -> str | None:
+        """The only term that is another spelling of the word."""
+        if not self._spellings:
+            may_block()
+            self._spellings.append(_by_spelling(self._older))
+        plain = folded(word)
+        found = [*self._spellings[0].get(plain, ()), *self._recent_spellings.get(plain, ())]
+        found += [plain] if plain in self._older or plain in self._recent else []
+        return found[0] if len(found) == 1 else None
+
+    @cached_property
+    def _recent_spellings(self) -> dict[str, list[str]]:
+        return _by_spelling(self._recent)
+
     def grown(self, terms: Iterable[Any]) -> "Lexicon":
         """The new terms' memory is claimed as they come."""
         older, recent, size, nbytes = self._older, self._recent, self.size, self.nbytes
@@ -83,7 +111,7 @@ class Lexicon:
         if len(recent) > 4 * math.isqrt(len(older)):
             claim(2 * _GROWING_BYTES * len(older))
             older, recent = (older | recent if older else recent), {}
-        return Lexicon(older, recent, size, nbytes)
+        return Lexicon(older, recent, size, nbytes, self._spellings if older is self._older else [])
 
     def keeping(self, numbers: Array) -> "Lexicon":
         """With only the terms that have these numbers."""

@@ -5,6 +5,7 @@ import itertools
 import re
 import unicodedata
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from knnd.settings import Settings
 from knnd.values import Array, Column, Features, Sparse, Table
 from knnd_server.features.base import Encoding, form_of
 from knnd_server.features.column_values import as_words, pick
+from knnd_server.features.columns import left_out
 from knnd_server.features.lexicon import Lexicon
 from knnd_server.features.sparse import check_sparse_settings, in_pieces
 from knnd_server.search.metrics import Metric
@@ -38,7 +40,7 @@ def _text_bytes(text: str | None) -> int:
     return 160 + (len(text) * (32 if text.isascii() else 128) if text else 0)
 
 
-def _working_bytes(texts: list[str | None]) -> Array:
+def text_bytes(texts: list[str | None]) -> Array:
     """Cumulative."""
     return np.fromiter(itertools.accumulate(map(_text_bytes, texts)), np.int64, len(texts))
 
@@ -65,10 +67,23 @@ class TextEncoding(Encoding):
         options = settings.metric, settings.p, settings.text, column, ignored
         grown = cls(*options, Lexicon(), np.empty(0), len(texts)).grown(texts)
         frequencies, listed = np.zeros(grown.words.size, np.int64), texts.tolist()
-        for span, size in uneven_spans(_working_bytes(listed)):
+        for span, size in uneven_spans(text_bytes(listed)):
             with scratch(beyond_a_piece(size)):
                 np.add.at(frequencies, grown._counts(listed[span]).columns, 1)
         return dataclasses.replace(grown, frequencies=frequencies)
+
+    @classmethod
+    def empty(cls) -> "TextEncoding":
+        return cls.fit(np.empty(0, object), Settings(), "", {})
+
+    def to_record(self) -> dict[str, Any]:
+        lists = {"words": self.words.listed(), "frequencies": self.frequencies.tolist()}
+        return super().to_record() | lists
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        words, frequencies = Lexicon.of(record["words"]), np.array(record["frequencies"], np.int64)
+        return super().from_record(record | {"words": words, "frequencies": frequencies})
 
     @property
     def dimensions(self) -> int:
@@ -132,9 +147,12 @@ class TextEncoding(Encoding):
 
     def encode(self, selected: Column | Table, first_row: int) -> SparsePoints:
         texts = self._texts(selected)
-        return in_pieces(_working_bytes(texts), lambda span: self._weighted(texts[span]))
+        metric = Metric.named(self.metric, self.p)
+        return in_pieces(
+            text_bytes(texts), lambda span: SparsePoints.of(self.weighted(texts[span]), metric)
+        )
 
-    def _weighted(self, given: list[str | None]) -> SparsePoints:
+    def weighted(self, given: list[str | None]) -> Sparse:
         matrix = self._counts(given)
         if self.weighting == "tfidf":
             texts, fitted = np.ones(len(matrix.columns)), matrix.columns < len(self.frequencies)
@@ -143,11 +161,14 @@ class TextEncoding(Encoding):
             matrix = dataclasses.replace(matrix, values=(1 + np.log(matrix.values)) * idf)
         elif self.weighting == "binary":
             matrix.values[:] = 1
-        return SparsePoints.of(matrix, Metric.named(self.metric, self.p))
+        return matrix
+
+    @property
+    def note(self) -> str:
+        return f"{self.weighting} over {len(self.words):,} words"
 
     def describe(self) -> tuple[ColumnInfo, ...]:
         if not self.column:
             return ()
-        note = f"{self.weighting} over {len(self.words):,} words"
-        others = (ColumnInfo(name, "ignored", why) for name, why in self.ignored.items())
-        return ColumnInfo(self.column, "text", note, 1.0), *others
+        others = (left_out(name, why).describe() for name, why in self.ignored.items())
+        return ColumnInfo(self.column, "text", self.note, 1.0), *others

@@ -59,16 +59,23 @@ def _binned(values: Array) -> Array:
     return np.quantile(values, np.linspace(0, 1, 17)[1:-1]).searchsorted(values)
 
 
-def _information(columns: Array, answers: Array) -> Array:
-    """Weights from each column's mutual information with the answer, averaging 1."""
+def _information(columns: list[Array | None], answers: Array) -> Array:
+    """Weights from each column's mutual information with the answer, averaging 1.
+
+    A block has no such measure, and starts as the best column, or as one that tells half.
+    """
     answer, found = _binned(answers.reshape(len(answers), -1)[:, 0]), []
-    for column in map(_binned, columns.T):
+    for column in (_binned(each) for each in columns if each is not None):
         check_cancelled()
         joint = np.zeros((column.max() + 1, answer.max() + 1))
         np.add.at(joint, (column, answer), 1 / len(answer))
         apart, seen = np.outer(joint.sum(axis=1), joint.sum(axis=0)), joint > 0
         found.append(max((joint[seen] * np.log(joint[seen] / apart[seen])).sum(), 0.0))
-    return np.asarray(np.round(np.array(found) / (np.mean(found) or 1), 2))
+    shares = np.bincount(answer) / len(answer)
+    entropy = -(shares[shares > 0] * np.log(shares[shares > 0])).sum()
+    scalars, block = iter(found), max([*found, entropy / 2])
+    weights = np.array([block if each is None else next(scalars) for each in columns])
+    return np.asarray(np.round(weights / (weights.mean() or 1), 2))
 
 
 class _Search:
@@ -102,15 +109,17 @@ class _Search:
             for result in map(self.judge, others):
                 best = result if result.loss < _GAIN * best.loss else best
             return best.encoding
-        if isinstance(start, TableEncoding) and not (current.categorical or current.geographic):
+        fixed = current.categorical or current.geographic
+        if isinstance(start, TableEncoding) and not (fixed or start.is_one_text):
             names = [kind.name for kind in reversed(kinds)]  # on a tie, the later entry wins
+            free = free and not start.has_blocks
             return self._weighted(start, names if free else [settings.metric])
         return start
 
     def _weighted(self, start: TableEncoding, metrics: list[str]) -> Encoding:
         version, rows = self._version, validation.sample_of(self._version.live_rows(), 20_000)
         with scratch(len(rows) * version.row_bytes):
-            informed = _information(np.asarray(version.points(rows).values), version.answers(rows))
+            informed = _information(start.scalars(version.read(rows).points), version.answers(rows))  # type: ignore[arg-type]
         starts = np.ones(start.dimensions), informed
         tried = [
             (self.judge(start.weighted(m, w)), m, w) for m in metrics for w in starts if w.any()

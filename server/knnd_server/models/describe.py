@@ -1,5 +1,7 @@
 """What `info` and listings say of a model."""
 
+import dataclasses
+from collections import Counter
 from typing import Any
 
 from knnd.messages import ModelInfo, Tuning
@@ -29,17 +31,20 @@ def summary(version: Version) -> dict[str, Any]:
     }
 
 
-def describe(name: str, version: Version, monitor: RecallMonitor, brief: bool) -> ModelInfo:
+def describe(
+    name: str, version: Version, monitor: RecallMonitor, unseen: Counter[str], brief: bool
+) -> ModelInfo:
     schema = version.schema
     recall, samples = monitor.measured()
     if recall is None:
         recall = _largest(version).expected_recall()
+    columns = () if brief else schema.encoding.describe()
     return ModelInfo(
         name=name,
         count=version.counters.count,
         settings=schema.settings,
         classes=None if brief or schema.task is not CLASSIFICATION else version.classes.values,
-        columns=() if brief else schema.encoding.describe(),
+        columns=tuple(dataclasses.replace(c, unseen=unseen[c.name]) for c in columns),
         tags=tuple(schema.tag_kinds),
         revision=version.revision,
         tuning=Tuning(**schema.tuning) if schema.tuning else None,

@@ -1,5 +1,6 @@
 """A live model: the current version, and the locks under which it is replaced."""
 
+import collections
 import contextlib
 import dataclasses
 import threading
@@ -43,6 +44,8 @@ class Model:
         self.background = Cancellation()
         """Stops its compactions once it is retired."""
         self.recall = RecallMonitor(name)
+        self.unseen = collections.Counter[str]()
+        """For each column, how many queried rows had an unknown category, since it was loaded."""
         self._users: list[None] = []  # a count that needs no lock
         self.size = 0
         """What it counts for in the memory account."""
@@ -55,7 +58,7 @@ class Model:
         self.swap(version)
 
     def describe(self, brief: bool = False) -> ModelInfo:
-        return describe(self.name, self.version, self.recall, brief)
+        return describe(self.name, self.version, self.recall, self.unseen, brief)
 
     def swap(self, version: Version) -> None:
         with self._writing:

@@ -1,16 +1,20 @@
 """What a model expects of its rows, and the checks that hold new rows to it."""
 
 import dataclasses
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from knnd._data import roles
 from knnd.errors import InvalidInput, show
+from knnd.messages import Condition
 from knnd.settings import Settings, checked
 from knnd.values import Column, Rows, kind_of
-from knnd_server.features import fitting
+from knnd_server.features import fitting, tag_values
 from knnd_server.features.base import Encoding
+from knnd_server.features.column_values import as_words
 from knnd_server.limits import MAX_OUTPUTS
 from knnd_server.models.classes import NO_LABELS, Vocabulary
 from knnd_server.models.tags import grown_kinds, stored_tag
@@ -51,20 +55,26 @@ class Schema:
     """What tuning gained, on rows that it never saw."""
     sharded: bool = False
     """Whether its points belong on a cluster, where the server has one."""
+    tag_forms: dict[str, str] = dataclasses.field(default_factory=dict)
+    """For tags that were fitted on dates as strings, how those were written."""
 
     @classmethod
     def fit(cls, rows: Rows, options: dict[str, Any]) -> "Schema":
         tasks = [task for field, task in ANSWER_FIELDS.items() if getattr(rows, field) is not None]
         if len(tasks) > 1:
             raise InvalidInput("give labels to classify or targets to regress, not both")
-        encoding, settings = fitting.fit_encoding(rows.points, checked(options))
+        encoding, settings = fitting.fit_encoding(rows, checked(options))
         outputs = () if rows.targets is None else rows.targets.shape[1:]
         if len(outputs) > 1 or not all(1 <= size <= MAX_OUTPUTS for size in outputs):
             raise InvalidInput(
                 f"targets need 1 to {MAX_OUTPUTS} outputs a row, not the shape {outputs}"
             )
         id_kind = COUNTED if rows.ids is None else ""
-        return cls(settings, encoding, tasks[0] if tasks else SEARCH, outputs, id_kind, {})
+        task, forms = (
+            tasks[0] if tasks else SEARCH,
+            tag_values.date_forms(rows.tags or {}, settings),
+        )
+        return cls(settings, encoding, task, outputs, id_kind, {}, tag_forms=forms)
 
     @property
     def nbytes(self) -> int:
@@ -73,6 +83,8 @@ class Schema:
     def check_ids(self, ids: Column) -> Column:
         """As int64 or strings, whichever this model uses."""
         check_present(ids, "id")
+        if self.settings.id_type == "integer" and kind_of(ids) == "integer":
+            ids = as_words(ids)
         kind, wanted = kind_of(ids), "integer" if self.id_kind == COUNTED else self.id_kind
         if len(ids) == 0:
             return ids.astype(object if wanted == "text" else np.int64)
@@ -81,8 +93,30 @@ class Schema:
                 f"ids must be {wanted or 'integer or text'} values here, not {kind} ones"
             )
         if kind == "integer" and int(ids.max()) >= 2**63:
-            raise InvalidInput(f"id {ids.max()} does not fit in int64")
+            raise InvalidInput(
+                f"id {ids.max()} does not fit in int64, as the fitted ids did; fit the model "
+                "again with such an id, or with strings"
+            )
         return ids if kind == "text" else ids.astype(np.int64)
+
+    def _tag_type(self, tag: str) -> tuple[str, str, Settings]:
+        return self.tag_kinds.get(tag, ""), self.tag_forms.get(tag, ""), self.settings
+
+    def conditions(self, where: Iterable[Condition]) -> Iterator[Condition]:
+        """With their values read as their tags' kinds."""
+        for each in where:
+            if each.values is not None:
+                values = tag_values.read_wanted(
+                    each.tag, each.values, each.test, *self._tag_type(each.tag)
+                )
+                each = each if values is each.values else Condition(each.tag, each.test, values)
+            yield each
+
+    def completed(self, rows: Rows) -> Rows:
+        """With the answers, ids and tags that the rows hold as columns, named as at fit."""
+        return roles.completed(
+            rows, roles.recorded(self.settings, self.task.name), self.settings.decimal
+        )
 
     def check(self, rows: Rows, stored: bool = True) -> Rows:
         """The rows in the form that is stored, or a refusal.
@@ -98,7 +132,10 @@ class Schema:
             check_distinct(ids := self.check_ids(ids))
         elif stored and self.id_kind != COUNTED:
             raise InvalidInput("this model was fitted with ids, so every upsert must give ids")
-        tags = {name: stored_tag(name, column) for name, column in (rows.tags or {}).items()}
+        tags = {
+            name: stored_tag(name, tag_values.read_tag(name, column, *self._tag_type(name)))
+            for name, column in (rows.tags or {}).items()
+        }
         points = self.encoding.select(rows.points, 0)
         return dataclasses.replace(rows, points=points, ids=ids, tags=tags or None)
 

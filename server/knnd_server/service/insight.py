@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from knnd import messages as m
 from knnd.errors import InvalidInput
 from knnd.settings import checked
 from knnd.values import Rows, take
+from knnd_server.features.embedders import check_allowed
 from knnd_server.insight import editing, evaluation
 from knnd_server.limits import MAX_HELD_OUT
 from knnd_server.models.catalog import Catalog
@@ -21,7 +22,8 @@ from knnd_server.workspace import Workspace, scratch, spans
 
 
 class Insight:
-    def __init__(self, catalog: Catalog, jobs: Jobs) -> None:
+    def __init__(self, catalog: Catalog, jobs: Jobs, embedders: Collection[str] | None) -> None:
+        self._embedders = embedders
         self._catalog, self._memory, self._jobs = catalog, catalog.memory, jobs
 
     @contextlib.contextmanager
@@ -32,7 +34,8 @@ class Insight:
         with self._memory.reserve(0) as room, Workspace(self._memory):
             rows = None
             if first.rows is not None:
-                rows = gathered_rows(first, stream, room, version.size)
+                check_allowed(version.schema.settings.embed, self._embedders)
+                rows = version.schema.completed(gathered_rows(first, stream, room, version.size))
                 with scratch():
                     rows = dataclasses.replace(rows, ids=None, tags=None)
                     rows = version.schema.check(rows, stored=False)

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 
 from knnd._data.outputs import merge
 from knnd._transport import merging
@@ -12,10 +12,12 @@ from knnd.errors import InvalidInput
 from knnd.messages import QueryRequest, QueryResponse
 from knnd.values import count_rows
 from knnd_server.cancellation import acquired, shielded
+from knnd_server.features.embedders import check_allowed
 from knnd_server.insight.conformal_cache import ConformalCache
 from knnd_server.limits import MAX_REPLY_BYTES
 from knnd_server.memory import in_units
 from knnd_server.models.catalog import Catalog
+from knnd_server.models.model import Model
 from knnd_server.nonblocking import THIS_THREAD, WouldBlock
 from knnd_server.search import POOL, working_alone
 from knnd_server.service.brief import BriefQueries
@@ -27,7 +29,8 @@ _LARGE_AT_ONCE = 2
 
 
 class Queries:
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, embedders: Collection[str] | None) -> None:
+        self._embedders = embedders
         self.on_batch: Callable[[int], object] = lambda rows: None
         self._catalog, self._conformal = catalog, ConformalCache()
         self._memory = catalog.memory
@@ -69,7 +72,7 @@ class Queries:
         self, first: QueryRequest, requests: Iterable[QueryRequest]
     ) -> Iterator[QueryResponse]:
         with self._catalog.using(first.model) as model:
-            plan = QueryPlan(model, first, self._conformal, self._memory)
+            plan = self._plan(model, first)
             for request in requests:
                 for piece in plan.pieces(request.points):
                     self.on_batch(count_rows(piece))
@@ -77,10 +80,14 @@ class Queries:
                         answer = plan.answer(piece)
                     yield answer
 
+    def _plan(self, model: Model, request: QueryRequest) -> QueryPlan:
+        check_allowed(model.version.schema.settings.embed, self._embedders)
+        return QueryPlan(model, request, self._conformal, self._memory)
+
     def _answer(self, request: QueryRequest) -> QueryResponse:
         model = self._catalog.get(request.model)
         with model.in_use():  # or it might be unloaded to make room for its own query
-            return self._reply(QueryPlan(model, request, self._conformal, self._memory), request)
+            return self._reply(self._plan(model, request), request)
 
     def _reply(self, plan: QueryPlan, request: QueryRequest) -> QueryResponse:
         rows = 0 if request.points is None else count_rows(request.points)

@@ -60,11 +60,14 @@ class QueryPlan:
         self._workspace = Workspace(memory)
         version = self._version = model.version
         schema, self._request, self._monitor = version.schema, request, model.recall
+        self._unseen = model.unseen
         checked({"k": request.k, "weights": request.weights, "recall": request.recall})
         k = self._k = request.k or schema.settings.k
         self._weighting = request.weights or schema.settings.weights
         predicates = self._predicates = (
-            checked_predicates(request.where, schema.tag_kinds) if request.where else ()
+            checked_predicates(schema.conditions(request.where), schema.tag_kinds)
+            if request.where
+            else ()
         )
         outputs = self._outputs = _checked_outputs(request, schema.task)
         self._width = max(k, *[_LEAST_NEIGHBORS.get(output, 0) for output in outputs])
@@ -123,6 +126,8 @@ class QueryPlan:
         queries = encoding.encode(encoding.select(piece, first), first).as_queries()
         self._answered += len(queries)
         fields = self._within(queries) if Output.WITHIN in self._outputs else self._fields(queries)
+        if unseen := encoding.count_unseen(queries):
+            self._unseen.update(unseen)
         if version.schema.task is CLASSIFICATION:
             fields["classes_key"] = key = version.classes.key
             if key != self._classes_key:

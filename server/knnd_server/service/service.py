@@ -1,8 +1,9 @@
 """The service: one method for each call of the API. gRPC and embedded mode both come here."""
 
 import contextlib
+import dataclasses
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,11 @@ from knnd.errors import Error, InvalidInput, NotFound, ReadOnly, show_all
 from knnd.settings import checked
 from knnd_server.cancellation import check_cancelled
 from knnd_server.features.arrays import ArrayEncoding
+from knnd_server.features.embedders import check_allowed
 from knnd_server.insight import validation
 from knnd_server.models.cache import check_name
 from knnd_server.models.catalog import Catalog
-from knnd_server.models.footprint import saving_bytes
+from knnd_server.models.footprint import saving_bytes, segment_bytes
 from knnd_server.models.model import Model, Retired
 from knnd_server.models.retries import Fingerprint
 from knnd_server.models.tags import checked_predicates
@@ -38,13 +40,16 @@ _SMALL_WRITE = 1 << 16  # bytes; its index is not worth estimating
 class Service:
     """Each method takes a call's requests and yields its replies."""
 
-    def __init__(self, catalog: Catalog, warms_fits: bool = False) -> None:
+    def __init__(
+        self, catalog: Catalog, warms_fits: bool = False, embedders: Collection[str] | None = None
+    ) -> None:
+        """`embedders` are the only ones that it may load. None allows any."""
         log_compilations()
-        self._warms_fits = warms_fits
+        self._warms_fits, self._embedders = warms_fits, embedders
         self.catalog, self.memory = catalog, catalog.memory
-        self.queries, self._jobs = Queries(catalog), Jobs()
+        self.queries, self._jobs = Queries(catalog, embedders), Jobs()
         self.query, self.stream_query = self.queries.answer, self.queries.stream
-        insight = Insight(catalog, self._jobs)
+        insight = Insight(catalog, self._jobs, embedders)
         self.evaluate, self.calibrate = insight.evaluate, insight.calibrate
         self.find_suspects = insight.find_suspects
         self._methods = {
@@ -91,6 +96,8 @@ class Service:
             if isinstance(encoding := version.schema.encoding, ArrayEncoding):
                 for dtype in (np.float32, np.float64):  # callers may send either
                     version.search(encoding.encode(np.ones((1, encoding.width), dtype), 0), 1)
+            if version.schema.settings.embed in (self._embedders or ()):
+                encoding.load_embedder()
 
     def _warm_after_fit(self, model: Model) -> None:
         """So that it is the fit that waits for any kernel to be compiled, and not a query."""
@@ -103,6 +110,7 @@ class Service:
     def create_model(self, first: m.CreateModelRequest, stream: Iterable[Any]) -> m.ModelResponse:
         check_name(name := first.model)
         options, sharding = checked(first.settings), self.catalog.sharding
+        check_allowed(options.get("embed", ""), self._embedders)
         if options.get("shards", 1) > 1 and sharding is None:
             raise InvalidInput("shards need a server that was started with --dask")
         content = Fingerprint(first.request_id, options)
@@ -184,7 +192,13 @@ class Service:
         self, first: m.UpsertPointsRequest, stream: Iterable[Any]
     ) -> m.UpsertPointsResponse:
         with self.catalog.using(first.model) as model, self.memory.reserve(0) as room:
-            rows = gathered_rows(first, stream, room, model.size)
+            schema = model.version.schema
+            rows = schema.completed(gathered_rows(first, stream, room, model.size))
+            if schema.settings.embed:
+                check_allowed(schema.settings.embed, self._embedders)
+                with Workspace(self.memory):
+                    rows = dataclasses.replace(rows, points=schema.encoding.embedded(rows.points))
+                room.resize(max(room.size, segment_bytes(rows)))
             if room.size > _SMALL_WRITE:
                 added = fitting.added_bytes(model.version, len(rows))
                 room.resize(room.size + added + beyond_a_piece(saving_bytes(rows)))
@@ -207,7 +221,9 @@ class Service:
     ) -> Iterator[m.GetPointsResponse]:
         with self.catalog.using(first.model) as model:
             version = model.version
-            predicates = checked_predicates(first.where, version.schema.tag_kinds)
+            predicates = checked_predicates(
+                version.schema.conditions(first.where), version.schema.tag_kinds
+            )
             if first.ids is None:
                 rows = version.live_rows(predicates)
                 rows = validation.sample_of(rows, first.sample) if first.sample > 0 else rows
@@ -219,7 +235,9 @@ class Service:
                 rows = rows[np.isin(rows, version.live_rows(predicates))] if predicates else rows
             step = max(_READ_BYTES * int(version.starts[-1]) // max(version.size, 1), 1)
             for start in range(0, max(len(rows), 1), step):
-                yield m.GetPointsResponse(version.read(rows[start : start + step]))
+                found = version.read(rows[start : start + step])
+                points = version.schema.encoding.shown(found.points)
+                yield m.GetPointsResponse(dataclasses.replace(found, points=points))
 
     def compact_model(self, request: m.ModelRequest) -> m.Empty:
         def compact(model: Model) -> None:

@@ -42,12 +42,13 @@ def _points(request: Any, named: bool) -> Features:
             )
         return first
     if len(arrays) < len(raw) or any(
-        a.size != len(first) or len(a) != len(first) for a in arrays.values()
+        len(a) != len(first) or (a.size != len(a) and (a.ndim > 2 or a.dtype == object))
+        for a in arrays.values()
     ):
         raise InvalidInput(
-            "this model takes one input for each column, each with one value for each row"
+            "this model takes one input for each column, each with one value or vector for each row"
         )
-    return {name: array.ravel() for name, array in arrays.items()}
+    return {name: a.ravel() if a.size == len(a) else a for name, a in arrays.items()}
 
 
 class _Calls:
@@ -78,7 +79,9 @@ class _Calls:
         schema = self._schema(request.name, request.version)
         info = self._service.get_model(m.ModelRequest(request.name)).info
         inputs = [
-            (c.name, "FP64" if c.kind == "number" else "BYTES", [-1])
+            (c.name, "FP64", [-1, c.size])
+            if c.kind == "vector"
+            else (c.name, "FP64" if c.kind == "number" else "BYTES", [-1])
             for c in info.columns
             if c.kind != "ignored"
         ]

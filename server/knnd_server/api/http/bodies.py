@@ -7,12 +7,13 @@ from msgspec import Meta, Raw, Struct
 from knnd.settings import OPTIONS
 
 _SCALARS = {"type": ["number", "string", "boolean", "null"]}
+_VECTOR = {"type": "array", "items": {"type": "number"}}
 _ROWS = {
     "type": "array",
     "items": {
         "anyOf": [
             {"type": "array", "items": _SCALARS},
-            {"type": "object", "additionalProperties": _SCALARS},
+            {"type": "object", "additionalProperties": {"anyOf": [_SCALARS, _VECTOR]}},
             {"type": "string"},
         ]
     },

@@ -81,7 +81,7 @@ def _upsert(name: str, body: bodies.Upsert, schema: Schema) -> m.UpsertPointsReq
         ids=_ids(body.ids, schema),
         tags=tags,
     )
-    return m.UpsertPointsRequest(name, rows, len(rows), body.request_id)
+    return m.UpsertPointsRequest(name, schema.completed(rows), len(rows), body.request_id)
 
 
 def _upserted(request: m.UpsertPointsRequest, replies: list[Any]) -> bodies.Upserted:
