@@ -32,6 +32,8 @@ class Option:
 
     def check(self, name: str, value: Any) -> Any:
         """The value as a plain Python one, or a refusal."""
+        if type(value) is self.kind is not tuple and self.accepts(value):
+            return value
         if self.kind is tuple and isinstance(value, Iterable):
             value = (value,) if isinstance(value, str) else tuple(map(str, value))
         wider = {int: numbers.Integral, float: numbers.Real}.get(self.kind, self.kind)
