@@ -13,7 +13,7 @@ from benchmarks import harness
 from benchmarks.harness import Table
 
 ROWS, COLUMNS, CALLERS = 100, 32, 4
-MODEL_BYTES = 59_000  # as the server counts one of these
+MODEL_BYTES = 62_000  # as the server counts one of these
 
 
 def points_of(number, count=ROWS):
