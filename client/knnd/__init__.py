@@ -10,6 +10,7 @@ __lazy_modules__ = [
     "knnd.client",
     "knnd.local",
     "knnd.messages",
+    "knnd.model",
     "knnd.settings",
     "knnd.tls",
     "knnd.values",
@@ -37,6 +38,7 @@ from knnd.errors import (
 )
 from knnd.local import embedded
 from knnd.messages import Evaluation, ModelInfo, Neighbors, Output, Suspects
+from knnd.model import Explanation
 from knnd.settings import Settings
 from knnd.tls import Tls
 from knnd.values import Rows
@@ -52,6 +54,7 @@ __all__ = [
     "EmptyModel",
     "Error",
     "Evaluation",
+    "Explanation",
     "Full",
     "InvalidInput",
     "Model",

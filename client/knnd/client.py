@@ -48,6 +48,8 @@ class BaseClient[Handle: BaseModel]:
         targets: Any = None,
         ids: Any = None,
         tags: Any = None,
+        keep: Any = None,
+        sample_weight: Any = None,
         replace: bool = False,
         **options: Any,
     ) -> Call[Handle]:
@@ -62,15 +64,20 @@ class BaseClient[Handle: BaseModel]:
             Integers or strings, which every upsert must then give too. Default: 0, 1, 2...
         tags
             Named columns that queries can filter on.
+        keep
+            Named columns that are never measured. They stay on disk until `include` asks for them.
+        sample_weight
+            What each point's vote is multiplied by.
 
-            Each of these four can name columns of X instead, where later calls then find it. Those
-            named as labels, targets or ids are not features.
+            Each of these can name columns of X instead, where later calls then find it. Such
+            columns are not features, except for tags.
         replace
             Whether to swap out a model of the same name, rather than refuse.
         options
             The fields of `knnd.Settings`, such as k, weights and metric.
         """
         given = {"labels": labels, "targets": targets, "ids": ids, "tags": tags}
+        given |= {"keep": keep, "sample_weight": sample_weight}
         rows, settings = roles.read_for_fit(X, given, checked(options))
         request = m.CreateModelRequest(
             _named(name), rows, len(rows), request_id(), settings, bool(replace)

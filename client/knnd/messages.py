@@ -8,8 +8,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import numpy as np
+
+from knnd._data.display import Tabular, beside
 from knnd.settings import OPTIONS, Settings
-from knnd.values import Array, Column, Features, Rows
+from knnd.values import Array, Column, Features, Rows, Table, objects, spelled
 
 RANDOM_ID = "knnd-random-"
 """Starts the library's own request ids. None is ever reused, so a server need not check."""
@@ -38,8 +41,8 @@ class Tuning:
     after: float = 0.0
 
 
-@dataclass(frozen=True)
-class ModelInfo:
+@dataclass(frozen=True, repr=False)
+class ModelInfo(Tabular):
     """A model as it stands. Its settings can be read directly too, as in `info.k`."""
 
     name: str = ""
@@ -60,6 +63,18 @@ class ModelInfo:
     form: str = ""
     id_kind: str = ""
     tag_kinds: tuple[str, ...] = ()
+    kept: tuple[str, ...] = ()
+    kept_kinds: tuple[str, ...] = ()
+
+    def _headline(self) -> dict[str, Any]:
+        names = "name", "task", "count", "dimensions", "k", "metric", "index", "tags", "kept"
+        shown = {name: getattr(self, name) for name in (*names, "damage")}
+        return {name: value for name, value in shown.items() if value not in ("", ())}
+
+    def _table(self) -> dict[str, Any]:
+        """A line for each column."""
+        names = "name", "kind", "weight", "note"
+        return {name: np.array([getattr(c, name) for c in self.columns]) for name in names}
 
     def __getattr__(self, name: str) -> Any:
         if name not in OPTIONS:
@@ -110,6 +125,7 @@ class Output(enum.IntEnum):
     NOVELTY = 6
     DENSITY = 7
     WITHIN = 8
+    EXPLANATION = 9
 
 
 @dataclass(frozen=True)
@@ -133,20 +149,42 @@ class QueryRequest:
     method: str | None = None
     bandwidth: float | None = None
     radius: float | None = None
+    include: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class Neighbors:
+@dataclass(frozen=True, repr=False)
+class Neighbors(Tabular):
     """Arrays of [query, neighbour], nearest first."""
 
     ids: Column
     distances: Array
     labels: Column | None = None
     targets: Array | None = None
+    columns: Table | None = None
+    """Those that `include` named."""
+    weights: Array | None = None
+    """In an explanation, each one's share of the vote."""
+    shares: Table | None = None
+    """In an explanation, each feature's share of each one's distance."""
+
+    def _by_row(self) -> dict[str, Any]:
+        return {}
+
+    def _table(self) -> dict[str, Any]:
+        """A line for each neighbour. Ranks count from 0, as rows do."""
+        axes, count = self.distances.ndim, self.distances.size
+        *rows, ranks = np.indices(self.distances.shape).reshape(axes, count)
+        places = {"row": rows[0] if rows else None, "rank": ranks}
+        own = {"id": self.ids, "distance": self.distances, "label": self.labels}
+        own |= {"target": self.targets, "weight": self.weights}
+        shares = {f"{name}_share": share for name, share in (self.shares or {}).items()}
+        columns = beside(own, self.columns, shares).items()
+        flat = {n: spelled(c).reshape(count, *spelled(c).shape[axes:]) for n, c in columns}
+        return beside(places | {n: c[rows[0]] for n, c in self._by_row().items()}, flat)
 
 
-@dataclass(frozen=True)
-class QueryResponse:
+@dataclass(frozen=True, repr=False)
+class QueryResponse(Tabular):
     predictions: Column | None = None
     probabilities: Array | None = None
     neighbors: Neighbors | None = None
@@ -160,6 +198,17 @@ class QueryResponse:
     log_density: Array | None = None
     counts: Array | None = None
     truncated: Array | None = None
+
+    def _table(self) -> dict[str, Any]:
+        """A line for each row. The neighbours have a table of their own."""
+        own = {"prediction": self.predictions, "low": self.low, "high": self.high}
+        own |= {"novelty": self.novelty, "log_density": self.log_density, "count": self.counts}
+        if (classes := self.classes) is not None and self.sets is not None:
+            own["set"] = objects([classes[inside].tolist() for inside in self.sets])
+        if classes is not None and self.probabilities is not None:
+            pairs = zip(classes, self.probabilities.T, strict=True)
+            own |= {f"probability_{label}": shares for label, shares in pairs}
+        return beside(own) or (self.neighbors._table() if self.neighbors else {})
 
 
 @dataclass(frozen=True)
@@ -176,11 +225,22 @@ class UpsertPointsResponse:
 
 
 @dataclass(frozen=True)
+class UpdatePointsRequest(UpsertPointsRequest):
+    pass
+
+
+@dataclass(frozen=True)
+class UpdatePointsResponse:
+    updated: int = 0
+
+
+@dataclass(frozen=True)
 class DeletePointsRequest:
     model: str = ""
     ids: Column | None = None
     total_rows: int = 0
     request_id: str = ""
+    where: tuple[Condition, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -263,8 +323,8 @@ class Baseline:
     seconds: float = 0.0
 
 
-@dataclass(frozen=True)
-class Evaluation:
+@dataclass(frozen=True, repr=False)
+class Evaluation(Tabular):
     """How well a model predicts. docs/insight.md explains each field."""
 
     method: str = ""
@@ -292,6 +352,18 @@ class Evaluation:
     baselines: tuple[Baseline, ...] = ()
     notes: tuple[str, ...] = ()
 
+    def _headline(self) -> dict[str, Any]:
+        names = "method", "rows", "k", "weights", "accuracy", "rmse", "mae", "r2"
+        shown = {name: getattr(self, name) for name in (*names, "best_k", "best_weights")}
+        return shown | {"notes": self.notes or None}
+
+    def _table(self) -> dict[str, Any]:
+        """A line for each class or, in regression, each k's RMSE under each weighting."""
+        if self.classes is None and self.errors is not None:
+            return {"k": self.ks} | dict(zip(self.weightings, self.errors, strict=True))
+        own = {"precision": self.precision, "recall": self.recall, "support": self.support}
+        return beside({"class": self.classes} | own)
+
 
 @dataclass(frozen=True)
 class FindSuspectsRequest:
@@ -299,8 +371,8 @@ class FindSuspectsRequest:
     k: int | None = None
 
 
-@dataclass(frozen=True)
-class Suspects:
+@dataclass(frozen=True, repr=False)
+class Suspects(Tabular):
     """Points whose neighbours vote for another label, the most doubtful first."""
 
     ids: Column
@@ -311,6 +383,9 @@ class Suspects:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def _table(self) -> dict[str, Any]:
+        return dict(zip(("id", "label", "suggested", "share"), vars(self).values(), strict=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -335,6 +410,9 @@ QUERY = Rpc("Query", QueryRequest, QueryResponse)
 STREAM_QUERY = Rpc("StreamQuery", QueryRequest, QueryResponse, "points", slow=True)
 UPSERT_POINTS = Rpc(
     "UpsertPoints", UpsertPointsRequest, UpsertPointsResponse, "rows", writes=True, slow=True
+)
+UPDATE_POINTS = Rpc(
+    "UpdatePoints", UpdatePointsRequest, UpdatePointsResponse, "rows", writes=True, slow=True
 )
 DELETE_POINTS = Rpc("DeletePoints", DeletePointsRequest, DeletePointsResponse, "ids", writes=True)
 GET_POINTS = Rpc("GetPoints", GetPointsRequest, GetPointsResponse, "ids", slow=True)

@@ -23,6 +23,7 @@ Where = Mapping[str, Any] | None
 _UNARY_ROWS, _UNARY_BYTES, _UNARY_NEIGHBORS = 256, 1 << 20, 1 << 16
 
 
+_UNARY_INCLUDED = 256  # neighbours, whose columns can be of any size
 _EXTRAS = {"coverage": float, "bandwidth": float, "radius": float, "method": str}
 
 
@@ -33,12 +34,26 @@ def _plain(name: str, value: Any) -> Any:
         raise InvalidInput(f"{name} must be a number, not {show(value)}") from None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Within(Neighbors):
     """One query's neighbours within a radius, nearest first."""
 
     truncated: bool = False
     """Whether there were more than the limit."""
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation(Neighbors):
+    """Each row's prediction and its neighbours, with their `columns`, `weights` and `shares`."""
+
+    predictions: Array | None = None
+
+    def _by_row(self) -> dict[str, Any]:
+        return {} if self.predictions is None else {"prediction": self.predictions}
+
+
+def _explained(reply: QueryResponse) -> Explanation:
+    return Explanation(**vars(presented(reply.neighbors)), predictions=presented(reply.predictions))
 
 
 def _ragged(reply: QueryResponse) -> list[Within]:
@@ -82,6 +97,9 @@ class BaseModel:
     where
         Only points whose tags pass can be neighbours. A tag takes a value, a list of values, or a
         range such as `{">=": 10, "<": 20}`.
+    include
+        Where neighbours are returned: kept columns, tags or features to return with them, as
+        `columns`. True stands for all, and "points" for features that have no names.
     """
 
     def __init__(self, run: Callable[[Call[Any]], Any], info: ModelInfo) -> None:
@@ -119,17 +137,19 @@ class BaseModel:
     ) -> Call[Result]:
         where = inputs.as_conditions(options.pop("where", None))
         extras = {name: _plain(name, options.pop(name)) for name in _EXTRAS if name in options}
+        if "include" in options:
+            extras["include"] = inputs.as_names(options.pop("include"))
         for name in options.keys() - {"k", "weights", "recall"}:
-            raise InvalidInput(f"a query takes k, weights, recall and where, not {name!r}")
+            raise InvalidInput(f"a query takes k, weights, recall, where and include, not {name!r}")
         points, (key, classes) = inputs.as_features(Q, self._columns), self._classes
         request = m.QueryRequest(
             self.name, points, outputs, where=where, classes_key=key, **checked(options), **extras
         )
-        count = count_rows(points)
+        count, wide = count_rows(points), request.include or Output.EXPLANATION in outputs
         small = (
             count <= _UNARY_ROWS
             and Output.DENSITY not in outputs
-            and count * (request.k or self._k) <= _UNARY_NEIGHBORS
+            and count * (request.k or self._k) <= (_UNARY_INCLUDED if wide else _UNARY_NEIGHBORS)
             and size_in_bytes(points) <= _UNARY_BYTES
         )
 
@@ -160,6 +180,17 @@ class BaseModel:
         """Each row's min(k, matching points) nearest stored points, nearest first."""
         options["k"] = k
         return self._query(Q, (Output.NEIGHBORS,), options, lambda r: presented(r.neighbors))
+
+    @operation
+    def explain(self, /, Q: Any, k: int | None = None, **options: Any) -> Call[Explanation]:
+        """Each row's `predictions`, and the neighbours behind it.
+
+        `weights` is each one's share of the vote, `columns` has their values as they were given
+        (all, unless `include` names some), and `shares` has each feature's share of the distance.
+        """
+        return self._query(
+            Q, (Output.EXPLANATION,), {"include": True, "k": k} | options, _explained
+        )
 
     @operation
     def within(
@@ -302,12 +333,23 @@ class BaseModel:
         targets: Any = None,
         ids: Any = None,
         tags: Any = None,
+        keep: Any = None,
+        sample_weight: Any = None,
     ) -> Call[Array]:
         """Adds points, or overwrites those whose ids exist. Returns the ids, once durable.
 
-        An overwritten point keeps the tags that are not named here. None clears one.
+        An overwritten point keeps the tags, kept columns and weight that are not named here.
+        None clears a tag or a kept column.
         """
-        rows = self._rows(X, labels=labels, targets=targets, ids=ids, tags=tags)
+        rows = self._rows(
+            X,
+            labels=labels,
+            targets=targets,
+            ids=ids,
+            tags=tags,
+            keep=keep,
+            sample_weight=sample_weight,
+        )
 
         def finish(reply: m.UpsertPointsResponse) -> Array:
             if rows.ids is not None:
@@ -319,10 +361,38 @@ class BaseModel:
         return single(m.UPSERT_POINTS, request, finish)
 
     @operation
-    def delete(self, /, ids: Any) -> Call[int]:
-        """Removes points, and returns how many of the ids existed."""
-        listed = inputs.as_values(ids, "ids")
-        request = m.DeletePointsRequest(self.name, listed, len(listed), request_id())
+    def update(
+        self,
+        /,
+        ids: Any,
+        *,
+        labels: Any = None,
+        targets: Any = None,
+        tags: Any = None,
+        keep: Any = None,
+        sample_weight: Any = None,
+    ) -> Call[int]:
+        """Changes what is named here of the points with these ids, and returns how many they are.
+
+        Give a value for each id, or one for all. None clears a tag or a kept column. If an id is
+        unknown, nothing changes.
+        """
+        rows = inputs.as_changes(
+            ids, labels=labels, targets=targets, tags=tags, keep=keep, sample_weight=sample_weight
+        )
+        request = m.UpdatePointsRequest(self.name, rows, len(rows), request_id())
+        return single(m.UPDATE_POINTS, request, lambda reply: reply.updated)
+
+    @operation
+    def delete(self, /, ids: Any = None, *, where: Where = None) -> Call[int]:
+        """Removes the points that have these ids and pass `where`, and returns how many they were.
+
+        Either can be left out.
+        """
+        listed = None if ids is None else inputs.as_values(ids, "ids")
+        conditions = () if where is None else inputs.as_removal(where)
+        count = 0 if listed is None else len(listed)
+        request = m.DeletePointsRequest(self.name, listed, count, request_id(), conditions)
         return single(m.DELETE_POINTS, request, lambda reply: reply.deleted)
 
     @operation

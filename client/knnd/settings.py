@@ -19,7 +19,15 @@ _DEVICE = re.compile(r"auto|cpu|cuda(:[0-9]{1,3})?")
 APPROXIMATE_ONLY = tuple(name for name, kind in INDEXES.items() if not kind.exact)
 INDEX_OPTIONS = ("index", "recall", "device", *EXPERT_SETTINGS)
 """Those that change how neighbours are found, and not which ones are right."""
-RECORDED = "answer_names", "id_name", "tag_names", "id_type", "label_type"
+RECORDED = (
+    "answer_names",
+    "id_name",
+    "tag_names",
+    "kept_names",
+    "weight_name",
+    "id_type",
+    "label_type",
+)
 """Those that record how the fitted rows were given, which the library and the commands set."""
 
 
@@ -99,6 +107,8 @@ class Settings:
     decimal: str = _option("", "The decimal mark in strings", ". or ,", ("", ".", ",").__contains__)
     id_name: str = _option("", "What the ids are called in tables", "a column name")
     tag_names: tuple[str, ...] = _columns("What the tags are called in tables")
+    kept_names: tuple[str, ...] = _columns("What the kept columns are called in tables")
+    weight_name: str = _option("", "What the sample weights are called in tables", "a column name")
     id_type: str = _choice("What string ids stand for", "", *_STAND_INS)
     label_type: str = _choice("What string labels stand for", "", *_STAND_INS)
 

@@ -4,17 +4,21 @@ A column is a NumPy array. Strings are held as objects, with None for a missing 
 and booleans, but only where some are missing. A missing float is NaN, and a missing time NaT.
 """
 
+import dataclasses
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from knnd._data.display import Tabular, beside
 from knnd.errors import InvalidInput
 
 type Array = np.ndarray[Any, np.dtype[Any]]
 type Column = Array
 type Table = dict[str, Column]
+POINTS = "points"
+"""What the features are called where a model has no names for them."""
 TIME = np.dtype("datetime64[us]")
 GAP_WORDS = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-"])
 """What people write, in any letter case, where a number or a date is missing."""
@@ -112,7 +116,7 @@ def size_in_bytes(value: Any) -> int:
         return 8 * value.size + sum(map(len, words))
     if isinstance(value, Coded):  # as if spelled out, which a plain reply is
         return value.codes.size * (8 + max(map(len, value.words)))
-    if value is None or isinstance(value, int):
+    if value is None or isinstance(value, int | tuple):
         return 0
     return sum(map(size_in_bytes, (value if isinstance(value, dict) else vars(value)).values()))
 
@@ -121,7 +125,7 @@ def signature(value: Any) -> Hashable:
     """Equal for features, columns or rows that differ only in their values and length."""
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape[1:]
-    if value is None or isinstance(value, int):
+    if value is None or isinstance(value, int | tuple):
         return value
     parts = value if isinstance(value, dict) else vars(value)
     return tuple((name, signature(part)) for name, part in parts.items())
@@ -154,21 +158,41 @@ def join(parts: Sequence[Any]) -> Any:
         sizes = np.concatenate([[0], *(np.diff(part.offsets) for part in parts)])
         columns, values = join([p.columns for p in parts]), join([p.values for p in parts])
         return Sparse(np.cumsum(sizes), columns, values, max(part.width for part in parts))
-    return _join_arrays(list(parts))
+    return _join_arrays(list(parts)) if isinstance(first, np.ndarray) else first.join(parts)
 
 
-@dataclass(frozen=True)
-class Rows:
+@dataclass(frozen=True, repr=False)
+class Rows(Tabular):
     """Points, and the values stored with each: columns, or tables of them."""
 
-    points: Features
+    points: Features = dataclasses.field(default_factory=dict)
+    """An update has none."""
     labels: Column | None = None
     targets: Array | None = None
     ids: Column | None = None
     tags: Table | None = None
+    sample_weight: Array | None = None
+    kept: Any = None
+    """A table. Within the server, what stands for one that is on disk."""
 
     def __len__(self) -> int:
+        if isinstance(self.points, dict) and not self.points and self.ids is not None:
+            return len(self.ids)
         return count_rows(self.points)
+
+    def _table(self) -> dict[str, Any]:
+        points: Any = self.points
+        if isinstance(points, Sparse):
+            ends = points.offsets[1:-1]
+            entries = zip(
+                np.split(points.columns, ends), np.split(points.values, ends), strict=True
+            )
+            cells = [dict(zip(at.tolist(), own.tolist(), strict=True)) for at, own in entries]
+            points = objects(cells[: len(self)])
+        named = points if isinstance(points, dict) else {POINTS: points}
+        own = {"label": self.labels, "target": self.targets, "sample_weight": self.sample_weight}
+        tags = {name: tag for name, tag in (self.tags or {}).items() if name not in named}
+        return beside({"id": self.ids} | own, named, tags, self.kept)
 
     def __getitem__(self, rows: slice | Array) -> "Rows":
         return Rows(*(take(value, rows) for value in vars(self).values()))
@@ -179,9 +203,8 @@ class Rows:
             named = value if isinstance(value, dict) else {None: value}
             for name, column in named.items():
                 if column is not None and len(column) != count:
-                    what = (
-                        field if name is None else f"values of {field.removesuffix('s')} {name!r}"
-                    )
+                    noun = "kept column" if field == "kept" else "tag"
+                    what = field if name is None else f"values of {noun} {name!r}"
                     raise InvalidInput(f"there are {count} points but {len(column)} {what}")
 
     @staticmethod
@@ -195,5 +218,13 @@ class Rows:
                 name = next(iter(table))  # any column, to give a part with no table its length
                 pairs = zip(values, parts, strict=True)
                 values = [value or {name: np.full(len(part), None)} for value, part in pairs]
+            elif field in ("sample_weight", "kept") and (
+                given := [value for value in values if value is not None and len(value)]
+            ):
+                blank = np.ones if field == "sample_weight" else given[0].blank
+                pairs = zip(values, parts, strict=True)
+                values = [blank(len(part)) if value is None else value for value, part in pairs]
+            elif field in ("sample_weight", "kept"):
+                values = [None]
             fields[field] = join(values)
         return Rows(**fields)

@@ -22,12 +22,13 @@ COMMANDS = {
     "Models": dict.fromkeys(["models", "info", "drop", "backup", "recover"], "models")
     | {"health": "serving"},
     "Points": {"neighbors": "scoring"}
-    | dict.fromkeys(["upsert", "delete", "get", "compact"], "points"),
+    | dict.fromkeys(["upsert", "update", "delete", "get", "compact"], "points"),
     "Know a model": {"evaluate": "insight", "loadtest": "loadtest"}
     | dict.fromkeys(["plot", "calibrate", "suspects", "condense"], "insight"),
 }
 # What says where and how to work can come from the environment. What says what to do cannot.
 _NOT_FROM_VARIABLES = {"help", "output", "report", "rejects", "replace", "restart"}
+_NOT_FROM_VARIABLES |= {"kept", "passing", "chosen", "label", "target", "weight", "values"}
 
 
 class _Printable(logging.Formatter):

@@ -45,11 +45,18 @@ def figure(value: object) -> str:
     return "" if value is None else f"{value:,}" if type(value) is int else str(value)
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def table_lines(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], indent: str = ""
+) -> list[str]:
     cells = [[printable(figure(cell)) for cell in row] for row in (headings, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells[not any(headings) :]:
-        print("  ".join(map(str.ljust, row, widths, strict=True)).rstrip())
+    lines = ("  ".join(map(str.ljust, row, widths, strict=True)) for row in cells)
+    return [indent + line.rstrip() for line in lines][not any(headings) :]
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for line in table_lines(headings, rows):
+        print(line)
 
 
 def _plain(value: Any) -> Any:

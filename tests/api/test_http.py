@@ -202,7 +202,7 @@ def test_every_route_needs_a_token_and_every_write_a_writing_one(fitted):
 
     for path in [*ROUTES, "/openapi.json"]:
         assert status(path, None) == status(path, WRITER + "é") == 401
-        assert (status(path, READER) == 403) == path.endswith(("upsert", "delete"))
+        assert (status(path, READER) == 403) == path.endswith(("upsert", "update", "delete"))
         assert status(path, WRITER) in (200, 400)
     assert status("/healthz", None) == 200
 
@@ -335,4 +335,4 @@ def test_schemathesis_finds_no_fault(server, remote, tmp_path):
         text=True,
     )
     print(run.stdout[-5000:])
-    assert run.returncode == 0 and "Tested: 10" in run.stdout, run.stdout + run.stderr
+    assert run.returncode == 0 and "Tested: 12" in run.stdout, run.stdout + run.stderr

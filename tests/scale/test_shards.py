@@ -11,9 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis.stateful import run_state_machine_as_test
 
 import awkward
 import knnd
+import machine
 import oracle
 from knnd._transport import channel
 from processes import command, eventually, holding
@@ -55,6 +57,12 @@ def answers(model, queries=QUERIES):
 
 def parts(front, name="m"):
     return [part.segment for part in front.server.service.catalog.get(name).version.parts]
+
+
+def test_any_run_of_calls_agrees_with_a_dictionary(cluster):
+    run_state_machine_as_test(
+        lambda: machine.Machine(cluster.scheduler_address), settings=machine.running(3)
+    )
 
 
 @pytest.mark.parametrize("shards", [1, 2, 4])

@@ -276,27 +276,84 @@ def as_tags(value: Any, what: str) -> Table | None:
     return table or None
 
 
-_READERS = {"labels": as_column, "targets": as_targets, "ids": as_column, "tags": as_tags}
+def as_weights(value: Any, what: str) -> Array:
+    column = as_column(value, what)
+    if len(column) and kind_of(column) in ("text", "time"):
+        raise InvalidInput(f"{what} must be one number for each row")
+    return column.astype(np.float64)
+
+
+_READERS = {
+    "labels": as_column,
+    "targets": as_targets,
+    "ids": as_column,
+    "tags": as_tags,
+    "sample_weight": as_weights,
+    "keep": as_tags,
+}
+
+
+def field_of(argument: str) -> str:
+    """The field of `Rows` that an argument of `fit` fills."""
+    return "kept" if argument == "keep" else argument
+
+
+def _fields(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {field_of(n): _READERS[n](v, n) for n, v in values.items() if v is not None}
 
 
 def as_rows(points: Any, columns: Collection[str] = (), /, **values: Any) -> Rows:
-    """From points, and any other fields of `Rows`."""
-    read: Any = {name: _READERS[name](v, name) for name, v in values.items() if v is not None}
-    rows = Rows(as_features(points, columns), **read)
+    """From points, and what the arguments of `fit` give beside them."""
+    rows = Rows(as_features(points, columns), **_fields(values))
     rows.check_lengths()
     return rows
+
+
+def is_single(value: Any) -> bool:
+    return (
+        isinstance(value, str | bytes)
+        or getattr(value, "ndim", 1) == 0
+        or not hasattr(value, "__len__")
+    )
 
 
 def as_values(value: Any, what: str) -> Column:
     """One value or several."""
     if isinstance(value, set | frozenset):
         value = list(value)
-    single = (
-        isinstance(value, str | bytes)
-        or getattr(value, "ndim", 1) == 0
-        or not hasattr(value, "__len__")
-    )
-    return as_column([value] if single else value, what)
+    return as_column([value] if is_single(value) else value, what)
+
+
+def as_changes(ids: Any, /, **values: Any) -> Rows:
+    """Rows with no points, for an update. A single value stands for that value in every row."""
+    count = len(listed := as_values(ids, "ids"))
+
+    def spread(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {name: spread(own) for name, own in value.items()}
+        return [value] * count if is_single(value) else value
+
+    rows = Rows(ids=listed, **_fields({n: spread(v) for n, v in values.items() if v is not None}))
+    rows.check_lengths()
+    return rows
+
+
+def as_names(include: Any) -> tuple[str, ...]:
+    """From one name, several, or True for all."""
+    if isinstance(include, bool | None):
+        return ("*",) if include else ()
+    return tuple(map(str, [include] if is_single(include) else include))
+
+
+def as_removal(where: Mapping[str, Any]) -> tuple[Condition, ...]:
+    """As `as_conditions`, for a delete, where a test that is left out would take too much."""
+    conditions = as_conditions(where)
+    if not conditions or len({condition.tag for condition in conditions}) < len(where):
+        raise InvalidInput(
+            "an empty filter would pass every point, so nothing was deleted; to remove them all, "
+            "drop the model"
+        )
+    return conditions
 
 
 def as_conditions(where: Mapping[str, Any] | None) -> tuple[Condition, ...]:

@@ -21,6 +21,8 @@ def merge(parts: Sequence[Any]) -> Any:
         return Coded(first.words, np.concatenate([part.codes for part in parts]))
     if isinstance(first, np.ndarray | Coded):
         return np.concatenate([spelled(part) for part in parts if part is not None])
+    if isinstance(first, dict):
+        return {name: merge([part[name] for part in parts]) for name in first}
     if dataclasses.is_dataclass(first):
         return type(first)(*(merge([vars(part)[name] for part in parts]) for name in vars(first)))  # type: ignore[misc]
     return first
@@ -58,6 +60,8 @@ def presented(value: Any) -> Any:
             if all(map(_fits, words)) and (codes >= 0).all():
                 return np.array(words, str).take(codes)
         return value if value.flags.writeable else value.copy()
+    if isinstance(value, dict):
+        return {n: c if c.flags.writeable else c.copy() for n, c in value.items()}
     if hasattr(value, "__dataclass_fields__"):
         return type(value)(*map(presented, vars(value).values()))
     return value

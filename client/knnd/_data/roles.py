@@ -1,4 +1,4 @@
-"""Labels, targets, ids and tags that are named as columns of the table."""
+"""Labels, targets, ids, tags, weights and kept columns that are named as columns of the table."""
 
 import dataclasses
 from collections.abc import Collection, Mapping
@@ -14,7 +14,7 @@ from knnd.settings import Settings
 from knnd.values import Array, Column, Rows, factorise, kind_of
 
 Names = dict[str, tuple[str, ...]]
-"""For some fields of `Rows`, the columns that hold them."""
+"""For some arguments of `fit`, the columns that hold them."""
 _ANSWERS = {"classification": "labels", "regression": "targets"}
 
 
@@ -22,13 +22,15 @@ def recorded(settings: Settings, task: str) -> Names:
     """The names that a model was fitted with."""
     ids = (settings.id_name,) if settings.id_name else ()
     names = {_ANSWERS.get(task, ""): settings.answer_names, "ids": ids, "tags": settings.tag_names}
+    weights = (settings.weight_name,) if settings.weight_name else ()
+    names |= {"sample_weight": weights, "keep": settings.kept_names}
     return {field: own for field, own in names.items() if field and own}
 
 
 def _names_in(field: str, value: Any) -> tuple[str, ...]:
     if isinstance(value, str):
         return (value,)
-    several = field in ("targets", "tags") and isinstance(value, list | tuple)
+    several = field in ("targets", "tags", "keep") and isinstance(value, list | tuple)
     return tuple(value) if several and all(isinstance(each, str) for each in value) else ()
 
 
@@ -40,18 +42,19 @@ def _find(field: str, name: str, columns: Collection[str]) -> str:
     return found
 
 
-def _numbers(name: str, column: Column, decimal: str) -> Array:
+def _numbers(field: str, name: str, column: Column, decimal: str) -> Array:
     if kind_of(column) != "text":
-        return inputs.as_targets(column, "targets")
+        return (inputs.as_targets if field == "targets" else inputs.as_weights)(column, field)
     words, codes = factorise(column)
     decimal, values = decimal or decimal_mark(words[:500])[0], []
     for at, word in enumerate(words):
         try:
             values.append(np.nan if is_gap(word) else read_number(word, decimal))
         except ValueError:
+            hint = "; to predict classes, pass labels=" if field == "targets" else ""
             raise InvalidInput(
-                f"targets must be numbers, but row {(codes == at).argmax()} of column {show(name)} "
-                f"has {show(word)}; to predict classes, pass labels="
+                f"{field} must be numbers, but row {(codes == at).argmax()} of column {show(name)} "
+                f"has {show(word)}{hint}"
             ) from None
     return np.array([*values, np.nan])[codes]
 
@@ -59,24 +62,33 @@ def _numbers(name: str, column: Column, decimal: str) -> Array:
 def completed(rows: Rows, names: Names, decimal: str = "") -> Rows:
     """The rows, with what they lack taken from those of their own columns that have these names.
 
-    Answers and ids then leave the table. Tags stay, since they can be features too.
+    Those columns then leave the table, except for tags, which can be features too.
     """
-    if not (names and isinstance(table := rows.points, dict)):
+    if not (names and isinstance(table := rows.points, dict) and table):
         return rows
     fields, taken = dict[str, Any](), set[str]()
     for field, wanted in names.items():
         found = {name: own for name in wanted if (own := match_name(name, table)) is not None}
         if field == "tags":
             fields[field] = {n: table[own] for n, own in found.items()} | (rows.tags or {}) or None
+        elif field == "keep":
+            taken.update(found.values())
+            if found:
+                fields["kept"] = {n: table[own] for n, own in found.items()} | (rows.kept or {})
         elif getattr(rows, field) is None and len(found) == len(wanted):
             taken.update(found.values())
             columns = [
-                _numbers(own, table[own], decimal) if field == "targets" else table[own]
+                _numbers(field, own, table[own], decimal)
+                if field in ("targets", "sample_weight")
+                else table[own]
                 for own in found.values()
             ]
             fields[field] = columns[0] if len(columns) == 1 else np.column_stack(columns)
     if taken == table.keys():
-        raise InvalidInput(f"the table has no column besides {show_all(table)}")
+        hint = "; a kept column is never measured, and include= returns features too"
+        raise InvalidInput(
+            f"the table has no column besides {show_all(table)}{hint if 'kept' in fields else ''}"
+        )
     points = {name: column for name, column in table.items() if name not in taken}
     return dataclasses.replace(rows, points=points, **fields)
 
@@ -102,6 +114,8 @@ def read_for_fit(
     columns, found = inputs.columns_of(points) or {}, dict[str, Any]()
     found["answer_names"] = named.get("labels") or named.get("targets")
     found["id_name"], found["tag_names"] = named.get("ids", ("",))[0], named.get("tags")
+    found["weight_name"] = named.get("sample_weight", ("",))[0]
+    found["kept_names"] = named.get("keep")
     for field, option in (("ids", "id_type"), ("labels", "label_type")):
         if (column := getattr(rows, field)) is not None:
             source = columns[named[field][0]] if field in named else given[field]

@@ -206,8 +206,12 @@ def write_table(table: Table, message: Any, form: Form = Form.PACKED) -> None:
         write_column(column, message.columns.add(name=name).column, form)
 
 
+def read_named(message: Any) -> Table:
+    return {named.name: read_column(named.column) for named in message.columns}
+
+
 def read_table(message: Any) -> Table:
-    table = {named.name: read_column(named.column) for named in message.columns}
+    table = read_named(message)
     if len(table) < len(message.columns):
         raise InvalidInput("a table has two columns of the same name")
     if len(set(map(len, table.values()))) > 1 or any(

@@ -13,14 +13,14 @@ from google.protobuf.wrappers_pb2 import UInt64Value
 from knnd._transport import packing
 from knnd._transport.packing import Form
 from knnd.errors import InvalidInput
-from knnd.messages import DELETE_POINTS, UPSERT_POINTS, QueryRequest, Rpc
+from knnd.messages import DELETE_POINTS, UPDATE_POINTS, UPSERT_POINTS, QueryRequest, Rpc
 from knnd.v1 import service_pb2
 from knnd.values import Array
 
 SERVICE = service_pb2.DESCRIPTOR.services_by_name["KnnService"]
 MAX_MESSAGE_BYTES = 64 << 20
 FORM_KEY = "knnd-form"
-UNARY_FORMS = {"Upsert": UPSERT_POINTS, "Delete": DELETE_POINTS}
+UNARY_FORMS = {"Upsert": UPSERT_POINTS, "Update": UPDATE_POINTS, "Delete": DELETE_POINTS}
 """Methods that are another call with one request."""
 _LARGE = 1 << 17  # bytes
 _LENGTH_DELIMITED = 2
@@ -30,6 +30,7 @@ _PACKED: dict[str, tuple[Callable[[Any, Any, Form], None], Callable[[Any], Any]]
     "Tensor": (packing.write_tensor, packing.read_tensor),
     "Column": (packing.write_column, packing.read_column),
     "Table": (packing.write_table, packing.read_table),
+    "NeighborColumns": (packing.write_table, packing.read_named),
     "Points": (packing.write_points, packing.read_points),
 }
 

@@ -92,6 +92,12 @@ class Table(_message.Message):
     columns: _containers.RepeatedCompositeFieldContainer[NamedColumn]
     def __init__(self, columns: _Optional[_Iterable[_Union[NamedColumn, _Mapping]]] = ...) -> None: ...
 
+class NeighborColumns(_message.Message):
+    __slots__ = ("columns",)
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    columns: _containers.RepeatedCompositeFieldContainer[NamedColumn]
+    def __init__(self, columns: _Optional[_Iterable[_Union[NamedColumn, _Mapping]]] = ...) -> None: ...
+
 class Sparse(_message.Message):
     __slots__ = ("offsets", "columns", "values", "width")
     OFFSETS_FIELD_NUMBER: _ClassVar[int]
@@ -125,15 +131,19 @@ class Points(_message.Message):
     def __init__(self, dense: _Optional[_Union[Tensor, _Mapping]] = ..., sparse: _Optional[_Union[Sparse, _Mapping]] = ..., table: _Optional[_Union[Table, _Mapping]] = ..., texts: _Optional[_Union[Column, _Mapping]] = ..., rows: _Optional[_Iterable[_Union[Vector, _Mapping]]] = ...) -> None: ...
 
 class Rows(_message.Message):
-    __slots__ = ("points", "labels", "targets", "ids", "tags")
+    __slots__ = ("points", "labels", "targets", "ids", "tags", "sample_weight", "kept")
     POINTS_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
     TARGETS_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     TAGS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
     points: Points
     labels: Column
     targets: Tensor
     ids: Column
     tags: Table
-    def __init__(self, points: _Optional[_Union[Points, _Mapping]] = ..., labels: _Optional[_Union[Column, _Mapping]] = ..., targets: _Optional[_Union[Tensor, _Mapping]] = ..., ids: _Optional[_Union[Column, _Mapping]] = ..., tags: _Optional[_Union[Table, _Mapping]] = ...) -> None: ...
+    sample_weight: Tensor
+    kept: Table
+    def __init__(self, points: _Optional[_Union[Points, _Mapping]] = ..., labels: _Optional[_Union[Column, _Mapping]] = ..., targets: _Optional[_Union[Tensor, _Mapping]] = ..., ids: _Optional[_Union[Column, _Mapping]] = ..., tags: _Optional[_Union[Table, _Mapping]] = ..., sample_weight: _Optional[_Union[Tensor, _Mapping]] = ..., kept: _Optional[_Union[Table, _Mapping]] = ...) -> None: ...

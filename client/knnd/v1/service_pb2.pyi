@@ -19,6 +19,7 @@ class Output(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     OUTPUT_NOVELTY: _ClassVar[Output]
     OUTPUT_DENSITY: _ClassVar[Output]
     OUTPUT_WITHIN: _ClassVar[Output]
+    OUTPUT_EXPLANATION: _ClassVar[Output]
 OUTPUT_UNSPECIFIED: Output
 OUTPUT_PREDICTION: Output
 OUTPUT_PROBABILITIES: Output
@@ -28,9 +29,10 @@ OUTPUT_INTERVAL: Output
 OUTPUT_NOVELTY: Output
 OUTPUT_DENSITY: Output
 OUTPUT_WITHIN: Output
+OUTPUT_EXPLANATION: Output
 
 class Settings(_message.Message):
-    __slots__ = ("k", "weights", "metric", "scale", "index", "device", "p", "text", "recall", "tune", "class_weights", "shards", "ignore", "categorical", "numeric", "date_format", "nbits", "hnsw_m", "nlist", "nprobe", "ef_search", "candidates", "answer_names", "id_name", "tag_names", "free_text", "decimal", "embed", "id_type", "label_type")
+    __slots__ = ("k", "weights", "metric", "scale", "index", "device", "p", "text", "recall", "tune", "class_weights", "shards", "ignore", "categorical", "numeric", "date_format", "nbits", "hnsw_m", "nlist", "nprobe", "ef_search", "candidates", "answer_names", "id_name", "tag_names", "free_text", "decimal", "embed", "id_type", "label_type", "kept_names", "weight_name")
     K_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     METRIC_FIELD_NUMBER: _ClassVar[int]
@@ -61,6 +63,8 @@ class Settings(_message.Message):
     EMBED_FIELD_NUMBER: _ClassVar[int]
     ID_TYPE_FIELD_NUMBER: _ClassVar[int]
     LABEL_TYPE_FIELD_NUMBER: _ClassVar[int]
+    KEPT_NAMES_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_NAME_FIELD_NUMBER: _ClassVar[int]
     k: int
     weights: str
     metric: str
@@ -91,7 +95,9 @@ class Settings(_message.Message):
     embed: str
     id_type: str
     label_type: str
-    def __init__(self, k: _Optional[int] = ..., weights: _Optional[str] = ..., metric: _Optional[str] = ..., scale: _Optional[str] = ..., index: _Optional[str] = ..., device: _Optional[str] = ..., p: _Optional[float] = ..., text: _Optional[str] = ..., recall: _Optional[float] = ..., tune: _Optional[bool] = ..., class_weights: _Optional[str] = ..., shards: _Optional[int] = ..., ignore: _Optional[_Iterable[str]] = ..., categorical: _Optional[_Iterable[str]] = ..., numeric: _Optional[_Iterable[str]] = ..., date_format: _Optional[str] = ..., nbits: _Optional[int] = ..., hnsw_m: _Optional[int] = ..., nlist: _Optional[int] = ..., nprobe: _Optional[int] = ..., ef_search: _Optional[int] = ..., candidates: _Optional[int] = ..., answer_names: _Optional[_Iterable[str]] = ..., id_name: _Optional[str] = ..., tag_names: _Optional[_Iterable[str]] = ..., free_text: _Optional[_Iterable[str]] = ..., decimal: _Optional[str] = ..., embed: _Optional[str] = ..., id_type: _Optional[str] = ..., label_type: _Optional[str] = ...) -> None: ...
+    kept_names: _containers.RepeatedScalarFieldContainer[str]
+    weight_name: str
+    def __init__(self, k: _Optional[int] = ..., weights: _Optional[str] = ..., metric: _Optional[str] = ..., scale: _Optional[str] = ..., index: _Optional[str] = ..., device: _Optional[str] = ..., p: _Optional[float] = ..., text: _Optional[str] = ..., recall: _Optional[float] = ..., tune: _Optional[bool] = ..., class_weights: _Optional[str] = ..., shards: _Optional[int] = ..., ignore: _Optional[_Iterable[str]] = ..., categorical: _Optional[_Iterable[str]] = ..., numeric: _Optional[_Iterable[str]] = ..., date_format: _Optional[str] = ..., nbits: _Optional[int] = ..., hnsw_m: _Optional[int] = ..., nlist: _Optional[int] = ..., nprobe: _Optional[int] = ..., ef_search: _Optional[int] = ..., candidates: _Optional[int] = ..., answer_names: _Optional[_Iterable[str]] = ..., id_name: _Optional[str] = ..., tag_names: _Optional[_Iterable[str]] = ..., free_text: _Optional[_Iterable[str]] = ..., decimal: _Optional[str] = ..., embed: _Optional[str] = ..., id_type: _Optional[str] = ..., label_type: _Optional[str] = ..., kept_names: _Optional[_Iterable[str]] = ..., weight_name: _Optional[str] = ...) -> None: ...
 
 class ColumnInfo(_message.Message):
     __slots__ = ("name", "kind", "note", "weight", "warning", "size", "unseen")
@@ -124,7 +130,7 @@ class Tuning(_message.Message):
     def __init__(self, measure: _Optional[str] = ..., rows: _Optional[int] = ..., before: _Optional[float] = ..., after: _Optional[float] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("name", "task", "count", "dimensions", "settings", "index", "device", "classes", "columns", "tags", "revision", "damage", "measured_recall", "recall_samples", "tuning", "form", "id_kind", "tag_kinds")
+    __slots__ = ("name", "task", "count", "dimensions", "settings", "index", "device", "classes", "columns", "tags", "revision", "damage", "measured_recall", "recall_samples", "tuning", "form", "id_kind", "tag_kinds", "kept", "kept_kinds")
     NAME_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
@@ -143,6 +149,8 @@ class ModelInfo(_message.Message):
     FORM_FIELD_NUMBER: _ClassVar[int]
     ID_KIND_FIELD_NUMBER: _ClassVar[int]
     TAG_KINDS_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
+    KEPT_KINDS_FIELD_NUMBER: _ClassVar[int]
     name: str
     task: str
     count: int
@@ -161,7 +169,9 @@ class ModelInfo(_message.Message):
     form: str
     id_kind: str
     tag_kinds: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., task: _Optional[str] = ..., count: _Optional[int] = ..., dimensions: _Optional[int] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., index: _Optional[str] = ..., device: _Optional[str] = ..., classes: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., columns: _Optional[_Iterable[_Union[ColumnInfo, _Mapping]]] = ..., tags: _Optional[_Iterable[str]] = ..., revision: _Optional[str] = ..., damage: _Optional[str] = ..., measured_recall: _Optional[float] = ..., recall_samples: _Optional[int] = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., form: _Optional[str] = ..., id_kind: _Optional[str] = ..., tag_kinds: _Optional[_Iterable[str]] = ...) -> None: ...
+    kept: _containers.RepeatedScalarFieldContainer[str]
+    kept_kinds: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., task: _Optional[str] = ..., count: _Optional[int] = ..., dimensions: _Optional[int] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., index: _Optional[str] = ..., device: _Optional[str] = ..., classes: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., columns: _Optional[_Iterable[_Union[ColumnInfo, _Mapping]]] = ..., tags: _Optional[_Iterable[str]] = ..., revision: _Optional[str] = ..., damage: _Optional[str] = ..., measured_recall: _Optional[float] = ..., recall_samples: _Optional[int] = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., form: _Optional[str] = ..., id_kind: _Optional[str] = ..., tag_kinds: _Optional[_Iterable[str]] = ..., kept: _Optional[_Iterable[str]] = ..., kept_kinds: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class CreateModelRequest(_message.Message):
     __slots__ = ("model", "rows", "total_rows", "request_id", "settings", "replace")
@@ -242,7 +252,7 @@ class Condition(_message.Message):
     def __init__(self, tag: _Optional[str] = ..., test: _Optional[str] = ..., values: _Optional[_Union[_data_pb2.Column, _Mapping]] = ...) -> None: ...
 
 class QueryRequest(_message.Message):
-    __slots__ = ("model", "points", "outputs", "k", "weights", "where", "classes_key", "recall", "coverage", "method", "bandwidth", "radius")
+    __slots__ = ("model", "points", "outputs", "k", "weights", "where", "classes_key", "recall", "coverage", "method", "bandwidth", "radius", "include")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     POINTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -255,6 +265,7 @@ class QueryRequest(_message.Message):
     METHOD_FIELD_NUMBER: _ClassVar[int]
     BANDWIDTH_FIELD_NUMBER: _ClassVar[int]
     RADIUS_FIELD_NUMBER: _ClassVar[int]
+    INCLUDE_FIELD_NUMBER: _ClassVar[int]
     model: str
     points: _data_pb2.Points
     outputs: _containers.RepeatedScalarFieldContainer[Output]
@@ -267,19 +278,26 @@ class QueryRequest(_message.Message):
     method: str
     bandwidth: float
     radius: float
-    def __init__(self, model: _Optional[str] = ..., points: _Optional[_Union[_data_pb2.Points, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, str]]] = ..., k: _Optional[int] = ..., weights: _Optional[str] = ..., where: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ..., classes_key: _Optional[str] = ..., recall: _Optional[float] = ..., coverage: _Optional[float] = ..., method: _Optional[str] = ..., bandwidth: _Optional[float] = ..., radius: _Optional[float] = ...) -> None: ...
+    include: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, model: _Optional[str] = ..., points: _Optional[_Union[_data_pb2.Points, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, str]]] = ..., k: _Optional[int] = ..., weights: _Optional[str] = ..., where: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ..., classes_key: _Optional[str] = ..., recall: _Optional[float] = ..., coverage: _Optional[float] = ..., method: _Optional[str] = ..., bandwidth: _Optional[float] = ..., radius: _Optional[float] = ..., include: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Neighbors(_message.Message):
-    __slots__ = ("ids", "distances", "labels", "targets")
+    __slots__ = ("ids", "distances", "labels", "targets", "columns", "weights", "shares")
     IDS_FIELD_NUMBER: _ClassVar[int]
     DISTANCES_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
     TARGETS_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    SHARES_FIELD_NUMBER: _ClassVar[int]
     ids: _data_pb2.Column
     distances: _data_pb2.Tensor
     labels: _data_pb2.Column
     targets: _data_pb2.Tensor
-    def __init__(self, ids: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., distances: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., labels: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., targets: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    columns: _data_pb2.NeighborColumns
+    weights: _data_pb2.Tensor
+    shares: _data_pb2.NeighborColumns
+    def __init__(self, ids: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., distances: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., labels: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., targets: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., columns: _Optional[_Union[_data_pb2.NeighborColumns, _Mapping]] = ..., weights: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., shares: _Optional[_Union[_data_pb2.NeighborColumns, _Mapping]] = ...) -> None: ...
 
 class QueryResponse(_message.Message):
     __slots__ = ("predictions", "probabilities", "neighbors", "classes", "classes_key", "revision", "sets", "low", "high", "novelty", "log_density", "counts", "truncated")
@@ -363,15 +381,33 @@ class UpsertResponse(_message.Message):
     first_id: int
     def __init__(self, first_id: _Optional[int] = ...) -> None: ...
 
+class UpdateRequest(_message.Message):
+    __slots__ = ("model", "rows", "request_id")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    rows: _data_pb2.Rows
+    request_id: str
+    def __init__(self, model: _Optional[str] = ..., rows: _Optional[_Union[_data_pb2.Rows, _Mapping]] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class UpdateResponse(_message.Message):
+    __slots__ = ("updated",)
+    UPDATED_FIELD_NUMBER: _ClassVar[int]
+    updated: int
+    def __init__(self, updated: _Optional[int] = ...) -> None: ...
+
 class DeleteRequest(_message.Message):
-    __slots__ = ("model", "ids", "request_id")
+    __slots__ = ("model", "ids", "request_id", "where")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    WHERE_FIELD_NUMBER: _ClassVar[int]
     model: str
     ids: _data_pb2.Column
     request_id: str
-    def __init__(self, model: _Optional[str] = ..., ids: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., request_id: _Optional[str] = ...) -> None: ...
+    where: _containers.RepeatedCompositeFieldContainer[Condition]
+    def __init__(self, model: _Optional[str] = ..., ids: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., request_id: _Optional[str] = ..., where: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ...) -> None: ...
 
 class DeleteResponse(_message.Message):
     __slots__ = ("deleted",)
@@ -397,17 +433,37 @@ class UpsertPointsResponse(_message.Message):
     first_id: int
     def __init__(self, first_id: _Optional[int] = ...) -> None: ...
 
+class UpdatePointsRequest(_message.Message):
+    __slots__ = ("model", "rows", "total_rows", "request_id")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_ROWS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    rows: _data_pb2.Rows
+    total_rows: int
+    request_id: str
+    def __init__(self, model: _Optional[str] = ..., rows: _Optional[_Union[_data_pb2.Rows, _Mapping]] = ..., total_rows: _Optional[int] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class UpdatePointsResponse(_message.Message):
+    __slots__ = ("updated",)
+    UPDATED_FIELD_NUMBER: _ClassVar[int]
+    updated: int
+    def __init__(self, updated: _Optional[int] = ...) -> None: ...
+
 class DeletePointsRequest(_message.Message):
-    __slots__ = ("model", "ids", "total_rows", "request_id")
+    __slots__ = ("model", "ids", "total_rows", "request_id", "where")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     TOTAL_ROWS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    WHERE_FIELD_NUMBER: _ClassVar[int]
     model: str
     ids: _data_pb2.Column
     total_rows: int
     request_id: str
-    def __init__(self, model: _Optional[str] = ..., ids: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., total_rows: _Optional[int] = ..., request_id: _Optional[str] = ...) -> None: ...
+    where: _containers.RepeatedCompositeFieldContainer[Condition]
+    def __init__(self, model: _Optional[str] = ..., ids: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., total_rows: _Optional[int] = ..., request_id: _Optional[str] = ..., where: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ...) -> None: ...
 
 class DeletePointsResponse(_message.Message):
     __slots__ = ("deleted",)

@@ -97,7 +97,7 @@ def score_source(
     keep = find_all(source, job.to.keep)
     others = [*keep, *find_all(source, job.to.ignore), *info.answer_names]
     kinds = feature_kinds(source, info, others)
-    scorer = Scorer(model, info, job.extras, job.options, job.predicting)
+    scorer = Scorer(model, info, job.extras, job.options, job.predicting, job.to.output is None)
 
     def read() -> Iterator[tuple[str, Fields, Features]]:
         for number, batch in enumerate(batches_of(source)):
@@ -140,6 +140,8 @@ class Workspace:
             files["part"] = writer_for(to.output).part(
                 piece.columns, first
             )  # last, as it marks the piece done
+        elif self._job.extras.explain:
+            write_data("".join(piece.columns["explanation"].to_pylist()).encode())
         else:
             write_data(writer_for(None).part(piece.columns, first))
         for kind, data in files.items():

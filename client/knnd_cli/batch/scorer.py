@@ -16,13 +16,17 @@ from knnd._data.arrow import strings, to_arrow
 from knnd._data.outputs import merge
 from knnd._transport.retries import Backoff
 from knnd.messages import QueryResponse
-from knnd.values import Array, Features, count_rows, take
+from knnd.values import POINTS, Array, Features, count_rows, take
+from knnd_cli.batch import explanations
 from knnd_cli.files.fields import Fields
 from knnd_cli.files.writing import Columns, spread
-from knnd_cli.flags import flag
+from knnd_cli.flags import flag, listed
 
 _OUTAGE_SECONDS = 120
 UNKNOWN = "unknown"
+Include = Annotated[
+    list[str] | None, flag("Add these stored columns of each neighbour; * is all.", "Output")
+]
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,18 @@ class Extras:
     unknown: Annotated[
         float | None, flag("Answer 'unknown' at this false-alarm rate.", "Output", min=0, max=1)
     ] = None
+    include: Include = None
+    explain: Annotated[
+        bool, flag("Show the neighbours behind each prediction.", "Output", "--explain")
+    ] = False
+
+    def __post_init__(self) -> None:
+        others = self.proba or self.novelty or (self.coverage, self.unknown) != (None, None)
+        if self.explain and others:
+            raise knnd.InvalidInput(
+                "--explain lists neighbours, so it takes no --proba, --coverage, --novelty or "
+                "--unknown"
+            )
 
 
 class Scorer:
@@ -50,13 +66,21 @@ class Scorer:
         extras: Extras,
         options: dict[str, Any],
         predicting: bool,
+        readable: bool = False,
     ) -> None:
+        """With `readable`, an explanation is one column of paragraphs."""
+        self._readable, stored = readable, [*info.kept, *info.tags, *(c.name for c in info.columns)]
+        include = [n for v in extras.include or () for n in ([v] if v in stored else listed([v]))]
         self._model, self._extras, self._predicting = model, extras, predicting
-        self._options = options | {"coverage": extras.coverage}
+        self._options = options | {
+            "coverage": extras.coverage,
+            "include": include or extras.explain,
+        }
         wanted = {
-            Output.PREDICTION: predicting,
+            Output.PREDICTION: predicting and not extras.explain,
+            Output.EXPLANATION: extras.explain,
             Output.PROBABILITIES: extras.proba,
-            Output.NEIGHBORS: extras.neighbors,
+            Output.NEIGHBORS: extras.neighbors or bool(include),
             Output.INTERVAL if info.task == "regression" else Output.SET: extras.coverage
             is not None,
             Output.NOVELTY: extras.novelty or extras.unknown is not None,
@@ -107,6 +131,13 @@ class Scorer:
             )
             reply, rows = _joined(replies or [empty]), np.setdiff1d(rows, list(fields.faults))
         kept = fields.batch.take(rows) if fields.faults else fields.batch
+        if self._extras.explain:
+            places = [fields.place(row) for row in rows.tolist()]
+            if not self._readable:
+                return explanations.as_columns(reply, places, {n: kept.columns[n] for n in keep})
+            asked = take(points if isinstance(points, dict) else {POINTS: points}, rows)
+            text = explanations.as_text(reply, places, asked, bool(self._extras.include))
+            return {"explanation": strings(text, large=True)}
         answers = self._columns(reply)
         return {f"input_{n}" if n in answers else n: kept.columns[n] for n in keep} | answers
 
@@ -139,6 +170,10 @@ class Scorer:
             answers = found.labels if found.targets is None else found.targets
             if answers is not None and answers.ndim == 2 and not self._predicting:
                 groups.append(spread("label" if found.targets is None else "target", answers))
+            for name, values in (found.columns or {}).items():
+                while any(f"{name}_1" in group for group in (columns, *groups)):
+                    name += "_"
+                groups.append(spread(name, values))
             columns |= dict(
                 itertools.chain(*zip(*(group.items() for group in groups), strict=True))
             )

@@ -37,6 +37,8 @@ def _print_info(info: knnd.ModelInfo) -> None:
         )
     if info.tags:
         facts["tags"] = ", ".join(info.tags)
+    if info.kept:
+        facts["kept"] = ", ".join(info.kept)
     if tuning := info.tuning:
         facts["tuning"] = (
             f"{tuning.measure} {figure(tuning.before)} before and {figure(tuning.after)} after, "

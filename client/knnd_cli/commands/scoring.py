@@ -6,7 +6,7 @@ import typer
 
 from knnd_cli.batch.cluster import run_on_cluster
 from knnd_cli.batch.job import Destination, Job, run_here, workspace
-from knnd_cli.batch.scorer import Extras
+from knnd_cli.batch.scorer import Extras, Include
 from knnd_cli.files.sources import expand
 from knnd_cli.filters import query_options
 from knnd_cli.flags import Connection, FileForm, Name, QueryFlags, flag
@@ -69,7 +69,18 @@ def neighbors(
     query: QueryFlags,
     to: Destination,
     connection: Connection,
+    include: Include = None,
     dask: Dask = None,
 ) -> None:
     """List each row's nearest stored points."""
-    _run(name, files, form, Extras(neighbors=True), query, to, connection, dask, predicting=False)
+    _run(
+        name,
+        files,
+        form,
+        Extras(neighbors=True, include=include),
+        query,
+        to,
+        connection,
+        dask,
+        predicting=False,
+    )

@@ -1,4 +1,4 @@
-"""Which of a file's columns are points, labels, targets, ids and tags."""
+"""Which of a file's columns are points, labels, targets, ids, tags and so on."""
 
 import contextlib
 from collections.abc import Collection, Iterator
@@ -31,9 +31,21 @@ class Roles:
         list[str] | None, flag("Columns to filter on, rather than measure.", "Columns")
     ] = None
 
+    kept: Annotated[
+        list[str] | None,
+        flag("Columns to store and return, but never measure.", "Columns", "--keep"),
+    ] = None
+    sample_weight: Annotated[
+        str | None, flag("The column that each row's vote is multiplied by.", "Columns")
+    ] = None
+
     def named(self) -> list[str]:
-        several = [*(self.regress or ()), *(self.tags or ())]
-        return [*filter(None, [self.classify, self.ids]), *several, *listed(several)]
+        several = [*(self.regress or ()), *(self.tags or ()), *(self.kept or ())]
+        return [
+            *filter(None, [self.classify, self.ids, self.sample_weight]),
+            *several,
+            *listed(several),
+        ]
 
 
 def find_all(source: Source, values: list[str] | None) -> list[str]:
@@ -103,11 +115,11 @@ def _answer_columns(
     return (found[0], []) if info.task == "classification" else (None, list(filter(None, found)))
 
 
-def _tag_columns(source: Source, roles: Roles, known: Collection[str]) -> dict[str, str]:
-    """For each tag, its column: the model's own tags under their names, and any others named."""
+def _tag_columns(source: Source, named: list[str] | None, known: Collection[str]) -> dict[str, str]:
+    """For each tag or kept column, its own: the model's under their names, and any others named."""
     found = {tag: match_name(tag, source.names) for tag in known}
     tags = {tag: name for tag, name in found.items() if name == tag or (name and name not in known)}
-    return tags | {name: name for name in find_all(source, roles.tags) if name not in tags.values()}
+    return tags | {name: name for name in find_all(source, named) if name not in tags.values()}
 
 
 @contextlib.contextmanager
@@ -119,24 +131,37 @@ def read_rows(
     options: dict[str, Any] | None = None,
     answers_optional: bool = False,
     stored: bool = False,
+    with_points: bool = True,
 ) -> Iterator[tuple[Features, dict[str, Any]]]:
     """A whole file as points, and the keyword arguments that go with them, for a model or a new
     one.
 
     For a new one, `options` are its settings, whose column names are resolved in place. A refusal
     raised within the block gets the file's own line number. Rows to be `stored` in a model bring
-    whichever of its tags the file has.
+    whichever of its tags, kept columns and weights the file has.
     """
     options = {} if options is None else options
     expected = [*roles.named(), *(model_columns(info) + list(info.answer_names) if info else ())]
-    known_tags = info.tags if info and stored else ()
+    known_tags, known_kept = (info.tags, info.kept) if info and stored else ((), ())
+    expected += [*known_kept, *filter(None, [info.id_name, info.weight_name] if info else ())]
     with open_source(name, form, [*expected, *known_tags]) as source:
         label, targets = _answer_columns(source, roles, info, answers_optional)
-        ids, tags = roles.ids and source.find(roles.ids), _tag_columns(source, roles, known_tags)
+        ids, tags = (
+            roles.ids and source.find(roles.ids),
+            _tag_columns(source, roles.tags, known_tags),
+        )
+        kept = _tag_columns(source, roles.kept, known_kept)
+        weight = roles.sample_weight and source.find(roles.sample_weight)
+        if not weight and info and stored and info.weight_name:
+            weight = match_name(info.weight_name, source.names)
         if not ids and info and stored and info.id_name:
             ids = match_name(info.id_name, source.names)
-        taken = [*filter(None, [label, ids]), *targets, *tags.values()]
-        if info:
+        if not (ids or with_points or (ids := match_name("id", source.names))):
+            raise source.refusal("say which column holds the ids, with --ids")
+        taken = [*filter(None, [label, ids, weight]), *targets, *tags.values(), *kept.values()]
+        if not with_points:
+            kinds = {}
+        elif info:
             kinds = feature_kinds(source, info, taken)
         else:
             chosen = {
@@ -154,24 +179,37 @@ def read_rows(
                 kinds |= dict.fromkeys(options[option], kind)
             options["categorical"] += [name for name in tags if name in chosen["categorical"]]
         cells = Fields(source, _whole(source), dict.fromkeys([*kinds, *taken]))
-        cells.settle_decimal([*(name for name, kind in kinds.items() if kind != WORD), *targets])
+        cells.settle_decimal(
+            [
+                *(name for name, kind in kinds.items() if kind != WORD),
+                *targets,
+                *filter(None, [weight]),
+            ]
+        )
         points, given = cells.features(kinds), dict[str, Any]()
         if label:
-            given["labels"] = cells.required(cells.exact(label, _label_kind(info)), label)
+            given["labels"] = cells.required(cells.exact(label, label_kind(info)), label)
         if targets:
             columns = [cells.required(cells.numbers(target), target) for target in targets]
             given["targets"] = columns[0] if len(columns) == 1 else np.column_stack(columns)
         if ids:
             given["ids"] = cells.required(cells.exact(ids, (info and info.id_kind) or None), ids)
+        if weight:
+            given["sample_weight"] = cells.required(cells.numbers(weight), weight)
+        tag_kinds = dict(zip(info.tags, info.tag_kinds, strict=True)) if info else {}
+        kept_kinds = dict(zip(info.kept, info.kept_kinds, strict=True)) if info else {}
+        if kept:
+            given["keep"] = {n: _tag(cells, own, kept_kinds.get(n)) for n, own in kept.items()}
         if tags:
             given["tags"] = {
                 tag: cells.words(column)
                 if tag in options.get("categorical", ())
-                else _tag(cells, column, tag, info)
+                else _tag(cells, column, tag_kinds.get(tag))
                 for tag, column in tags.items()
             }
         if info is None:
             options["answer_names"] = [label] if label else targets
+            options |= {"kept_names": list(kept), "weight_name": weight or None}
             options |= {"id_name": ids, "tag_names": list(tags), "decimal": form.decimal}
         cells.refuse_total_row()
         cells.stop_at_faults()
@@ -187,14 +225,15 @@ def read_rows(
             raise cells.located(refusal) from None
 
 
-def _label_kind(info: knnd.ModelInfo | None) -> str | None:
+def label_kind(info: knnd.ModelInfo | None) -> str | None:
     if info is None or info.classes is None or len(info.classes) == 0:
         return None
     return "text" if info.label_type or info.classes.dtype.kind == "U" else kind_of(info.classes)
 
 
-def _tag(cells: Fields, name: str, tag: str, info: knnd.ModelInfo | None) -> Column:
-    kind = dict(zip(info.tags, info.tag_kinds, strict=True)).get(tag) if info else None
+def _tag(cells: Fields, name: str, kind: str | None) -> Column:
+    if kind and kind.startswith("vector"):
+        return cells.words(name)
     column = cells.exact(name, kind or None)
     if kind or kind_of(column) != "text" or not cells.source.textual:
         return column

@@ -34,7 +34,7 @@ def spread(name: str, array: Any, suffixes: Iterable[object] | None = None) -> C
     numbered = suffixes if suffixes is not None else range(1, array.shape[1] + 1)
     return {
         f"{name}_{suffix}": to_arrow(column)
-        for suffix, column in zip(numbered, array.T, strict=True)
+        for suffix, column in zip(numbered, array.swapaxes(0, 1), strict=True)
     }
 
 

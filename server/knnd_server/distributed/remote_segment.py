@@ -1,11 +1,12 @@
 """Segments whose points are on a cluster. Only their ids, answers and tags are held here."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from knnd.values import Array
+from knnd.values import Array, take
 from knnd_server.distributed import worker_tasks
 from knnd_server.distributed.cluster import Cluster
 from knnd_server.features.base import Encoding
@@ -39,7 +40,9 @@ class RemoteSegment(Segment):
     def __getitem__(self, chosen: Array) -> Segment:
         if len(chosen) == 0:
             return Segment.of(self._no_rows, self.sequence[:0], self.schema)
-        return Segment.of(self._ask(worker_tasks.take, chosen), self.sequence[chosen], self.schema)
+        kept = take(self.rows.kept, chosen)
+        rows = dataclasses.replace(self._ask(worker_tasks.take, chosen), kept=kept)
+        return Segment.of(rows, self.sequence[chosen], self.schema)
 
     def terms(self, encoding: Encoding) -> list[Array]:
         if self._terms is None:

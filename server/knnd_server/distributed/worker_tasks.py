@@ -1,5 +1,6 @@
 """What Dask workers run. They hold nothing that the shared storage could not give again."""
 
+import dataclasses
 import sys
 import threading
 from typing import Any
@@ -71,7 +72,8 @@ def search(
 
 
 def take(shard: Shard, rows: Array) -> Rows:
-    return shard.segment().rows[rows]
+    """Without their kept columns, which the front server reads for itself."""
+    return dataclasses.replace(shard.segment().rows, kept=None)[rows]
 
 
 def terms(shard: Shard) -> list[Array]:

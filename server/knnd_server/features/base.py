@@ -8,7 +8,7 @@ import numpy as np
 
 from knnd.errors import show
 from knnd.messages import ColumnInfo
-from knnd.values import Array, Features, Sparse
+from knnd.values import POINTS, Array, Features, Sparse
 from knnd_server.features.lexicon import Lexicon
 from knnd_server.search.points import PointSet
 
@@ -76,6 +76,11 @@ class Encoding(ABC):
 
     def describe(self) -> tuple[ColumnInfo, ...]:
         return ()
+
+    def owners(self, coordinates: Array) -> tuple[list[str], Array]:
+        """The names of the features, and for each of some coordinates, the one that it encodes."""
+        names = [column.name for column in self.describe() if column.kind != "ignored"]
+        return names[:1] or [POINTS], np.zeros(len(coordinates), np.int64)
 
     def to_record(self) -> dict[str, Any]:
         """As JSON can hold it."""

@@ -14,7 +14,7 @@ import numpy as np
 from knnd.errors import InvalidInput, show_all
 from knnd.messages import ColumnInfo
 from knnd.settings import Settings
-from knnd.values import Array, Features, Sparse, Table, count_rows, take
+from knnd.values import POINTS, Array, Features, Sparse, Table, count_rows, take
 from knnd_server.cancellation import check_cancelled
 from knnd_server.features.base import Encoding, form_of
 from knnd_server.features.blocks import EmbeddedColumn, VectorColumn, WordsColumn
@@ -294,6 +294,12 @@ class TableEncoding(Encoding):
         order = (rows * total + columns).argsort(kind="stable")
         offsets = rows[order].searchsorted(np.arange(count + 1))
         return SparsePoints.of(Sparse(offsets, columns[order], values[order], total), self._metric)
+
+    def owners(self, coordinates: Array) -> tuple[list[str], Array]:
+        ends, beyond = np.cumsum([plan.size for plan in self._dense]), coordinates - self._width
+        coded = len(self._dense) + beyond % max(len(self._numbered), 1)
+        owners = np.where(beyond < 0, ends.searchsorted(coordinates, side="right"), coded)
+        return [plan.name or POINTS for plan in self.used], owners
 
     def describe(self) -> tuple[ColumnInfo, ...]:
         if self.is_one_text and not self.used[0].name:

@@ -30,7 +30,19 @@ def date_forms(tags: Table, settings: Settings) -> dict[str, str]:
 
 
 def _as_kind(name: str, column: Column, kind: str, form: str, decimal: str) -> Column:
-    what = f"tag {show(name)}"
+    return _parsed(f"tag {show(name)}", column, kind, form, decimal)
+
+
+def read_as(what: str, column: Column, kind: str, settings: Settings) -> Column:
+    """Strings, for any other column whose kind is known."""
+    if kind == "text" or kind_of(column) != "text":
+        return column
+    if kind.startswith("vector") and not missing(column).all():
+        return column_values.as_vectors(column, what)
+    return _parsed(what, column, kind, settings.date_format or dates.ISO, settings.decimal)
+
+
+def _parsed(what: str, column: Column, kind: str, form: str, decimal: str) -> Column:
     if kind == "boolean":
         return column_values.as_booleans(column, what)
     if kind == "time":

@@ -52,6 +52,8 @@ class Catalog(ModelCache):
             settings=settings_from_record(manifest.schema),
             tags=tuple(manifest.schema["tag_kinds"]),
             tag_kinds=tuple(manifest.schema["tag_kinds"].values()),
+            kept=tuple(kept := manifest.schema.get("kept_kinds", {})),
+            kept_kinds=tuple(kept.values()),
             revision=f"{store.fit}.{counters.revision}",
             **manifest.summary,
         )

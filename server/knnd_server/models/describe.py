@@ -53,5 +53,7 @@ def describe(
         form=form_name(schema.encoding),
         id_kind="integer" if schema.id_kind == COUNTED else schema.id_kind,
         tag_kinds=tuple(schema.tag_kinds.values()),
+        kept=tuple(schema.kept_kinds),
+        kept_kinds=tuple(schema.kept_kinds.values()),
         **summary(version),
     )

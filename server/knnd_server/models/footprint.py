@@ -37,7 +37,7 @@ def _objects_bytes(column: Array) -> int:
 def _arrays(value: Any) -> Iterator[Array]:
     if isinstance(value, np.ndarray):
         yield value
-    elif not (value is None or isinstance(value, int)):
+    elif not (value is None or isinstance(value, int | tuple)):
         for part in (value if isinstance(value, dict) else vars(value)).values():
             yield from _arrays(part)
 

@@ -116,7 +116,7 @@ class Model:
         with shielded():
             self._commits.submit(self, write)
         if write.refusal:
-            raise InvalidInput(write.refusal)
+            raise write.error(write.refusal)
         return write.result
 
     def _commit(self, writes: list[Write]) -> list[None]:
@@ -135,13 +135,13 @@ class Model:
                 self.written_at = time.monotonic()
         for write in writes:
             if first := fresh.get(write.request_id or write):
-                write.result, write.refusal = first.result, first.refusal
+                write.result, write.refusal, write.error = first.result, first.refusal, first.error
                 fingerprint = first.fingerprint
             else:  # release 0.1.0 kept no fingerprints
                 write.result = done[write.request_id]
                 fingerprint = done.get(fingerprint_key(write.request_id), write.fingerprint)
             if fingerprint != write.fingerprint:
-                write.refusal = reused(write.request_id)
+                write.refuse(InvalidInput(reused(write.request_id)))
         return [None] * len(writes)
 
     def hold_out(self, rows: Rows | None) -> None:

@@ -123,7 +123,7 @@ class Persistence:
         """Makes a change durable."""
         added, file, rows = change.added, "", None
         self.is_tidy = False  # a commit that fails may leave a file behind
-        if added is not None and added.size > _BULK_BYTES:
+        if added is not None and added.size + added.kept_bytes > _BULK_BYTES:
             file = write_segment(self.folder, added)
         elif added is not None:
             rows = added.rows, added.sequence

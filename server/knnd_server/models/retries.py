@@ -7,13 +7,19 @@ from typing import Any
 import numpy as np
 
 from knnd.errors import show
-from knnd.messages import RANDOM_ID
+from knnd.messages import RANDOM_ID, Condition
+from knnd_server.storage import Kept
 
 _AT_ONCE = 1 << 14  # values
 
 
 def _pieces(value: Any) -> Iterator[bytes]:
-    if isinstance(value, np.ndarray):
+    if isinstance(value, Kept):  # wherever its records lie
+        yield ascii(value.kinds).encode() + value.places["checksum"].tobytes()
+    elif isinstance(value, tuple) and value and isinstance(value[0], Condition):
+        for condition in value:
+            yield from _pieces(condition)
+    elif isinstance(value, np.ndarray):
         yield f"{value.dtype}{value.shape}".encode()
         for start in range(0, value.size, _AT_ONCE):
             part = value.flat[start : start + _AT_ONCE]

@@ -11,13 +11,13 @@ from knnd._data import roles
 from knnd.errors import InvalidInput, show
 from knnd.messages import Condition
 from knnd.settings import Settings, checked
-from knnd.values import Column, Rows, kind_of
+from knnd.values import Array, Column, Rows, kind_of
 from knnd_server.features import fitting, tag_values
 from knnd_server.features.base import Encoding
 from knnd_server.features.column_values import as_words
-from knnd_server.limits import MAX_OUTPUTS
+from knnd_server.limits import MAX_OUTPUTS, MAX_WEIGHT
 from knnd_server.models.classes import NO_LABELS, Vocabulary
-from knnd_server.models.tags import grown_kinds, stored_tag
+from knnd_server.models.tags import grown_kinds, mixed_kinds, stored_tag
 from knnd_server.models.tasks import ANSWER_FIELDS, SEARCH, TASKS, Task, check_present
 
 COUNTED = "counted"
@@ -31,6 +31,18 @@ def check_distinct(ids: Column) -> None:
         if each in seen:
             raise InvalidInput(f"id {show(each)} is given twice in one call")
         seen.add(each)
+
+
+def _checked_weights(weights: Array) -> Array:
+    if weights.ndim != 1 or weights.dtype.kind not in "biuf":
+        raise InvalidInput("sample_weight must be one number for each row")
+    weights = weights.astype(np.float64, copy=False)
+    if not (sound := (weights >= 0) & (weights <= MAX_WEIGHT)).all():
+        raise InvalidInput(
+            f"the sample weight of row {sound.argmin()} is {weights[sound.argmin()]:g}; weights "
+            f"must be from 0 to {MAX_WEIGHT:g}"
+        )
+    return weights
 
 
 def settings_from_record(record: dict[str, Any]) -> Settings:
@@ -57,6 +69,7 @@ class Schema:
     """Whether its points belong on a cluster, where the server has one."""
     tag_forms: dict[str, str] = dataclasses.field(default_factory=dict)
     """For tags that were fitted on dates as strings, how those were written."""
+    kept_kinds: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def fit(cls, rows: Rows, options: dict[str, Any]) -> "Schema":
@@ -113,31 +126,51 @@ class Schema:
             yield each
 
     def completed(self, rows: Rows) -> Rows:
-        """With the answers, ids and tags that the rows hold as columns, named as at fit."""
+        """With whatever the rows hold as columns under the names that it had at fit."""
         return roles.completed(
             rows, roles.recorded(self.settings, self.task.name), self.settings.decimal
         )
+
+    def typed_kept(self, rows: Rows) -> Rows:
+        """With strings read as what their kept columns hold."""
+        table = dict(rows.kept or {})
+        for name, column in table.items():
+            if (kind := self.kept_kinds.get(name)) and column.ndim == 1:
+                table[name] = tag_values.read_as(
+                    f"kept column {show(name)}", column, kind, self.settings
+                )
+        return dataclasses.replace(rows, kept=table) if table else rows
 
     def check(self, rows: Rows, stored: bool = True) -> Rows:
         """The rows in the form that is stored, or a refusal.
 
         Rows that are only tested need no ids.
         """
-        for field in ANSWER_FIELDS:
-            if ((given := getattr(rows, field)) is None) == (field == self.task.field):
-                verb = "needs" if given is None else "takes no"
-                raise InvalidInput(f"this is a {self.task.name} model, so it {verb} {field}")
-        rows, ids = self.task.checked(rows, self.outputs), rows.ids
-        if ids is not None:
-            check_distinct(ids := self.check_ids(ids))
-        elif stored and self.id_kind != COUNTED:
+        rows = self.check_values(rows)
+        if (field := self.task.field) and getattr(rows, field) is None:
+            raise InvalidInput(f"this is a {self.task.name} model, so it needs {field}")
+        if stored and rows.ids is None and self.id_kind != COUNTED:
             raise InvalidInput("this model was fitted with ids, so every upsert must give ids")
+        return dataclasses.replace(rows, points=self.encoding.select(rows.points, 0))
+
+    def check_values(self, rows: Rows) -> Rows:
+        """As `check`, of whatever the rows have beside their points."""
+        for field in ANSWER_FIELDS:
+            if getattr(rows, field) is not None:
+                if field != self.task.field:
+                    raise InvalidInput(f"this is a {self.task.name} model, so it takes no {field}")
+                rows = self.task.checked(rows, self.outputs)
+        if (ids := rows.ids) is not None:
+            check_distinct(ids := self.check_ids(ids))
+        if (weights := rows.sample_weight) is not None:
+            if not self.task.field:
+                raise InvalidInput("a search model has no votes, so it takes no sample_weight")
+            weights = _checked_weights(weights)
         tags = {
             name: stored_tag(name, tag_values.read_tag(name, column, *self._tag_type(name)))
             for name, column in (rows.tags or {}).items()
         }
-        points = self.encoding.select(rows.points, 0)
-        return dataclasses.replace(rows, points=points, ids=ids, tags=tags or None)
+        return dataclasses.replace(rows, ids=ids, tags=tags or None, sample_weight=weights)
 
     def grown(self, rows: Rows, with_points: bool = True) -> "Schema":
         """This schema, knowing the labels, tags, categories and words of some checked rows."""
@@ -147,6 +180,9 @@ class Schema:
             id_kind=self.id_kind
             or (kind_of(rows.ids) if rows.ids is not None and len(rows) else ""),
             tag_kinds=grown_kinds(self.tag_kinds, rows.tags) if rows.tags else self.tag_kinds,
+            kept_kinds=self.kept_kinds
+            if rows.kept is None
+            else mixed_kinds(self.kept_kinds, rows.kept.kinds, "kept column"),
             vocabulary=self.vocabulary
             if rows.labels is None
             else self.vocabulary.grown(rows.labels),

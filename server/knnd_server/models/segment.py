@@ -77,6 +77,19 @@ class Segment:
         return self.rows.targets if self.label_numbers is None else self.label_numbers
 
     @cached_property
+    def unit_weights(self) -> Array:
+        return np.ones(len(self))
+
+    @property
+    def sample_weight(self) -> Array:
+        return self.unit_weights if self.rows.sample_weight is None else self.rows.sample_weight
+
+    @cached_property
+    def kept_bytes(self) -> int:
+        """What its kept columns take, wherever they are."""
+        return 0 if self.rows.kept is None else int(self.rows.kept.stored_bytes)
+
+    @cached_property
     def _unencoded(self) -> bool:
         """Whether the points are the raw values themselves, held once."""
         raw, values = self.rows.points, self.points.values
@@ -118,6 +131,13 @@ class Segment:
         """Roughly the bytes held, without an index."""
         lookups = (ROW_BYTES + TAG_BYTES * len(self.rows.tags or ())) * len(self)
         return held_bytes(self._beside_points) + self.points.nbytes + lookups
+
+    def filed(self, file: str, rows: Rows) -> None:
+        """It has been written, and these rows read their kept columns from there."""
+        self.file = file
+        if rows is not self.rows:
+            self.rows = rows
+            vars(self).pop("size", None)
 
     def index_footprint(self, settings: Settings) -> Footprint:
         count = len(self.points)

@@ -13,7 +13,7 @@ from knnd_server.workspace import Workspace, beyond_a_piece, keeping
 def write_segment(folder: Folder, segment: Segment) -> str:
     """Writes it unless it has a file already, and returns the file's name."""
     if not segment.file:
-        segment.file = folder.write_rows(segment.name, segment.rows, segment.sequence)
+        segment.filed(*folder.move_rows(segment.name, segment.rows, segment.sequence))
     return segment.file
 
 

@@ -18,7 +18,7 @@ _NUMBERS = ("integer", "float", "large integer")
 _RANGES = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}
 
 
-def _kind(column: Column) -> str | None:
+def kind_of_values(column: Column) -> str | None:
     present = column[~missing(column)]
     if len(present) == 0:
         return None
@@ -28,16 +28,23 @@ def _kind(column: Column) -> str | None:
 
 
 def grown_kinds(known: dict[str, str], tags: Table) -> dict[str, str]:
-    """Each tag's kind once these are stored too. Kinds that would lose by mixing are refused."""
+    """Each tag's kind once these are stored too."""
+    return mixed_kinds(known, ((n, kind_of_values(c) or "") for n, c in tags.items()), "tag")
+
+
+def mixed_kinds(
+    known: dict[str, str], more: Iterable[tuple[str, str]], noun: str
+) -> dict[str, str]:
+    """Kinds that would lose by mixing are refused. An empty one is that of nothing but gaps."""
     kinds = dict(known)
-    for name, column in tags.items():
-        new = _kind(column) or known.get(name, "")
-        mixed = {known.get(name) or new, new}
+    for name, given in more:
+        new = given or kinds.get(name, "")
+        mixed = {kinds.get(name) or new, new}
         if len(mixed) > 1 and not ("integer" in mixed and mixed <= set(_NUMBERS)):
-            raise InvalidInput(f"tag {show(name)} holds {known[name]} values, not {new} ones")
+            raise InvalidInput(f"{noun} {show(name)} holds {kinds[name]} values, not {new} ones")
         kinds[name] = (mixed - {"integer"} or mixed).pop()
     if len(kinds) > MAX_TAGS:
-        raise InvalidInput(f"a model can have {MAX_TAGS} tags, not {len(kinds)}")
+        raise InvalidInput(f"a model can have {MAX_TAGS} {noun}s, not {len(kinds)}")
     return kinds
 
 
@@ -76,7 +83,7 @@ def checked_predicates(
             )
         if missing(values).any():
             raise InvalidInput(f"the condition on tag {show(tag)} holds a missing value")
-        kind = _kind(values)
+        kind = kind_of_values(values)
         if kind and kinds[tag] and kind != kinds[tag] and not {kind, kinds[tag]} <= set(_NUMBERS):
             raise InvalidInput(f"tag {show(tag)} holds {kinds[tag]} values, not {kind} ones")
         predicates.append(Predicate(tag, test, tuple(_plain(values).ravel().tolist())))

@@ -32,6 +32,7 @@ class Task:
         Output.NOVELTY,
         Output.DENSITY,
         Output.WITHIN,
+        Output.EXPLANATION,
     )
     """The first is the default."""
 

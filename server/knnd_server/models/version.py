@@ -5,11 +5,12 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from knnd.settings import Settings
-from knnd.values import Array, Column, Rows, Table, take
+from knnd.values import Array, Column, Rows, take
 from knnd_server.models.classes import Classes
 from knnd_server.models.schema import Schema
 from knnd_server.models.segment import Segment
@@ -115,6 +116,11 @@ class Version:
         return here + (8 * self.parts[0].segment.points.scratch if remote else 0)
 
     @cached_property
+    def kept_bytes(self) -> int:
+        """What one row's kept columns take, on average."""
+        return sum(part.segment.kept_bytes for part in self.parts) // max(int(self.starts[-1]), 1)
+
+    @cached_property
     def longest_text(self) -> int:
         """As `Segment.longest_text`."""
         return max(part.segment.longest_text for part in self.parts)
@@ -172,9 +178,14 @@ class Version:
             return None
         return np.asarray(sizes.sum() / (len(sizes) * sizes))
 
+    @cached_property
+    def weighted(self) -> bool:
+        return any(part.segment.rows.sample_weight is not None for part in self.parts)
+
     def neighborhoods(self, found: SearchResult) -> Neighborhoods:
         answers, classes = self.answers(found.rows), len(self.classes.values)
-        return Neighborhoods(found.distances, answers, classes, self._class_weights)
+        weights = self.gather(found.rows, "sample_weight") if self.weighted else None
+        return Neighborhoods(found.distances, answers, classes, self._class_weights, weights)
 
     def find(self, ids: Column) -> Array:
         """The live row that has each id, or -1."""
@@ -202,6 +213,12 @@ class Version:
         found = self._segment_of(rows[order]).rows
         return found if (np.diff(order) == 1).all() else found[order.argsort()]
 
+    def raw(self, rows: Array) -> Rows:
+        """As `read`, with only their points and answers, which is quicker."""
+        if len(rows) == 0 or any(part.segment.remote for part in self.parts):
+            return self.read(rows)
+        return self.values(rows, "points", "labels", "targets")
+
     def points(self, rows: Array) -> PointSet:
         """Of ascending rows."""
         if len(self.parts) == 1 and not self.parts[0].segment.remote:
@@ -227,16 +244,27 @@ class Version:
         """A version of some other rows, with the same encoding."""
         return Version.of(self._exact(self.schema), [segment], self.counters)
 
-    def tags(self, rows: Array) -> Table:
-        """Of rows in any order, with gaps for a row of -1."""
+    def values(self, rows: Array, *fields: str) -> Rows:
+        """Some fields of rows in any order, as far as any has them. A row of -1 has gaps."""
+        owners = self.starts.searchsorted(rows, side="right") - 1
+        if len(rows) and (at := owners[0]) >= 0 and (owners == at).all():
+            return self._values_in(self.parts[at], rows - self.starts[at], fields)
         order = rows.argsort()
         absent, *runs = np.split(rows[order], rows[order].searchsorted(self.starts[:-1]))
-        pieces = [Rows(absent)] + [
-            Rows(run, tags=take(part.segment.rows.tags, run - start))
+        pieces = [
+            self._values_in(part, run - start, fields)
             for part, run, start in zip(self.parts, runs, self.starts, strict=False)
             if len(run)
         ]
-        return Rows.join(pieces)[order.argsort()].tags or {}
+        if len(absent) or not pieces:
+            pieces.insert(0, Rows(absent))
+        return Rows.join(pieces)[order.argsort()]
+
+    @staticmethod
+    def _values_in(part: Part, rows: Array, fields: Sequence[str]) -> Rows:
+        own = part.segment.rows
+        found: Any = {field: take(getattr(own, field), rows) for field in fields}
+        return Rows(**{"points": rows} | found)
 
     def encoded(self, schema: Schema, exact: bool = True) -> "Version":
         """A version of one whole segment, under another encoding."""

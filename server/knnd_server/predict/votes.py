@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from knnd.values import Array
-from knnd_server.predict.weights import WEIGHTINGS
+from knnd_server.predict.weights import WEIGHTINGS, multiplied
 from knnd_server.search import kernel
 
 _TIE = 1 + 1e-13  # totals this close differ only by the order in which they were summed
@@ -44,23 +44,40 @@ class Neighborhoods:
     """How many there are. 0 in regression."""
     class_weights: Array | None = None
     """What each class's votes are multiplied by, unless they are all equal."""
+    sample_weights: Array | None = None
+    """[query, k]: what each neighbour's vote is multiplied by, unless they are all 1."""
 
     def nearest(self, k: int) -> "Neighborhoods":
         if k >= self.distances.shape[1]:
             return self
-        return Neighborhoods(
-            self.distances[:, :k], self.answers[:, :k].copy(), self.classes, self.class_weights
+        own = None if self.sample_weights is None else self.sample_weights[:, :k]
+        return type(self)(
+            self.distances[:, :k], self.answers[:, :k].copy(), self.classes, self.class_weights, own
         )
 
-    def _weights(self, weighting: str) -> Array:
+    def _votes(self, weighting: str) -> Array:
+        """[query, k]."""
         weights = WEIGHTINGS[weighting](self.distances)
+        if self.sample_weights is not None:
+            weights = multiplied(weights, self.sample_weights, self.distances)
         if self.class_weights is not None:
-            return np.asarray(weights * self.class_weights.take(self.answers))
+            weights *= self.class_weights.take(self.answers)
+        return weights
+
+    def vote_shares(self, weighting: str) -> Array:
+        """Each neighbour's share of the vote: [query, k]."""
+        weights = self._votes(weighting)
+        return np.asarray(weights / weights.sum(axis=1, keepdims=True))
+
+    def _weights(self, weighting: str) -> Array:
+        weights = self._votes(weighting)
         return weights if self.answers.ndim == 2 else weights[:, :, None]
 
     def predict(self, weighting: str) -> Array:
         """The winning class numbers, or the mean targets."""
-        equal = weighting == "uniform" and self.class_weights is None
+        equal = (
+            weighting == "uniform" and self.class_weights is None and self.sample_weights is None
+        )
         if self.classes:
             return _tally(
                 self.answers, _EQUAL if equal else self._weights(weighting), self.classes

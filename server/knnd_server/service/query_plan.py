@@ -1,5 +1,6 @@
 """One query, from a request to its answer: validate, encode, search, then vote or average."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -9,6 +10,7 @@ from knnd.errors import EmptyModel, InvalidInput
 from knnd.messages import Neighbors, Output, QueryRequest, QueryResponse
 from knnd.settings import checked
 from knnd.values import Array, Features, count_rows, take
+from knnd_server.insight import explanation
 from knnd_server.insight.conformal_cache import ConformalCache, Purpose
 from knnd_server.insight.density import Density
 from knnd_server.memory import MemoryAccount
@@ -17,6 +19,7 @@ from knnd_server.models.tags import checked_predicates
 from knnd_server.models.tasks import CLASSIFICATION, Task
 from knnd_server.predict import conformal
 from knnd_server.search import PointSet, SearchResult
+from knnd_server.service.included import Included
 from knnd_server.workspace import PIECE_BYTES, Workspace, claim
 
 _PIECE_ROWS = 1 << 15
@@ -27,6 +30,7 @@ _LEAST_NEIGHBORS: dict[int, int] = {
     Output.NOVELTY: conformal.NOVELTY_NEIGHBORS,
 }
 _VOTED = {Output.PREDICTION, Output.PROBABILITIES, Output.SET, Output.INTERVAL}
+_LISTED = {Output.NEIGHBORS, Output.WITHIN}
 _BY_CLASS = {Output.PROBABILITIES, Output.SET}
 
 
@@ -42,6 +46,10 @@ def _checked_outputs(request: QueryRequest, task: Task) -> set[int]:
         raise InvalidInput(
             "a radius search needs a radius of at least 0, and gives no other output"
         )
+    if Output.EXPLANATION in outputs:
+        outputs |= {Output.NEIGHBORS, task.outputs[0]}
+    if request.include and outputs.isdisjoint(_LISTED):
+        raise InvalidInput("include adds columns to neighbours; ask for neighbors, or explain")
     if request.coverage is not None and not 0 < request.coverage < 1:
         raise InvalidInput(f"coverage must be above 0 and below 1, not {request.coverage}")
     return outputs
@@ -87,11 +95,17 @@ class QueryPlan:
         )
         by_class = 8 * len(version.label_counts) if outputs & _BY_CLASS else 0
         listing = Output.NEIGHBORS in outputs or Output.WITHIN in outputs
-        self.reply_bytes = (width if listing else 3) * (16 + answer) + by_class
+        self._included = Included(version, request.include) if request.include else None
+        extra = self._included.row_bytes if self._included else 0
+        if Output.EXPLANATION in outputs:
+            extra += 8 + 8 * (version.parts[0].segment.points.scratch or schema.encoding.dimensions)
+        self.reply_bytes = (width if listing else 3) * (16 + answer + extra) + by_class
         """Roughly the most that one row takes in the reply, besides strings."""
         self.text_bytes = 2 * (width if listing else 1) * version.longest_text
         """The most characters of ids and labels in one row of the reply."""
-        neighbor = 2 * answer + (96 if Output.WITHIN in outputs else 32)
+        neighbor = 2 * answer + (96 if Output.WITHIN in outputs else 32) + 3 * extra
+        if Output.EXPLANATION in outputs:
+            neighbor += explanation.working_bytes(version)
         self.working_bytes = width * neighbor + 3 * by_class + self.reply_bytes
         """Roughly what one row takes while it is answered."""
 
@@ -135,10 +149,19 @@ class QueryPlan:
         return QueryResponse(revision=version.revision, **fields)
 
     def _neighbors(self, found: SearchResult) -> Neighbors:
-        version, task, answers = self._version, self._version.schema.task, {}
+        version, task, answers = self._version, self._version.schema.task, dict[str, Any]()
+        if self._included:
+            answers["columns"] = self._included.columns(found.rows)
         if task.field:
             answers[task.field] = task.for_users(version.answers(found.rows), version.classes)
         return Neighbors(version.gather(found.rows, "rows.ids"), found.distances, **answers)
+
+    def _explained(self, listed: Neighbors, queries: PointSet, found: SearchResult) -> Neighbors:
+        version, weights = self._version, None
+        if version.schema.task.field:
+            weights = version.neighborhoods(found).vote_shares(self._weighting)
+        shares = explanation.distance_shares(version, queries, found.rows)
+        return dataclasses.replace(listed, weights=weights, shares=shares)
 
     def _fields(self, queries: PointSet) -> dict[str, Any]:
         version, outputs, fields = self._version, self._outputs, dict[str, Any]()
@@ -149,6 +172,8 @@ class QueryPlan:
         found = self._find(queries, self._width)
         if Output.NEIGHBORS in outputs:
             fields["neighbors"] = self._neighbors(found[:, : self._k])
+        if Output.EXPLANATION in outputs:
+            fields["neighbors"] = self._explained(fields["neighbors"], queries, found[:, : self._k])
         if Output.NOVELTY in outputs:
             fields["novelty"] = self._conformal.p_values(found.distances)
         if outputs.isdisjoint(_VOTED):

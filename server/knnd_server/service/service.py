@@ -11,6 +11,7 @@ import numpy as np
 from knnd import messages as m
 from knnd.errors import Error, InvalidInput, NotFound, ReadOnly, show_all
 from knnd.settings import checked
+from knnd.values import Rows
 from knnd_server.cancellation import check_cancelled
 from knnd_server.features.arrays import ArrayEncoding
 from knnd_server.features.embedders import check_allowed
@@ -18,8 +19,10 @@ from knnd_server.insight import validation
 from knnd_server.models.cache import check_name
 from knnd_server.models.catalog import Catalog
 from knnd_server.models.footprint import saving_bytes, segment_bytes
+from knnd_server.models.kept_columns import Packer
 from knnd_server.models.model import Model, Retired
 from knnd_server.models.retries import Fingerprint
+from knnd_server.models.schema import Schema
 from knnd_server.models.tags import checked_predicates
 from knnd_server.models.writes import Write
 from knnd_server.search import working_alone
@@ -27,6 +30,7 @@ from knnd_server.service import fitting
 from knnd_server.service.backup import backup
 from knnd_server.service.compile_notice import log_compilations
 from knnd_server.service.failures import raise_plainly, raising_plainly
+from knnd_server.service.included import as_given
 from knnd_server.service.insight import Insight
 from knnd_server.service.jobs import Jobs
 from knnd_server.service.queries import Queries
@@ -105,6 +109,10 @@ class Service:
             with contextlib.suppress(Error):  # it is fitted, and its callers will hear of it
                 self._warm(model)
 
+    def _packer(self, schema: Schema | None = None) -> Callable[[Rows], Rows]:
+        pack = Packer(self.catalog.directory.models if self.catalog.directory else None)
+        return (lambda rows: pack(schema.typed_kept(schema.completed(rows)))) if schema else pack
+
     # Models
 
     def create_model(self, first: m.CreateModelRequest, stream: Iterable[Any]) -> m.ModelResponse:
@@ -125,9 +133,11 @@ class Service:
         with self.catalog.draft(name, first.request_id) as draft, contextlib.ExitStack() as stack:
             room = stack.enter_context(self.memory.reserve(0))
             if "shards" in options and sharding and draft:
-                version = sharding.fit(draft.folder, pieces_of(first, stream, room), options)
+                version = sharding.fit(
+                    draft.folder, pieces_of(first, stream, room, self._packer()), options
+                )
             else:
-                rows = gathered_rows(first, stream, room)
+                rows = gathered_rows(first, stream, room, 0, self._packer())
                 stack.enter_context(self._jobs.turn(room.size, options.get("tune", False)))
                 with Workspace(self.memory):
                     version = fitting.fitted(rows, options)
@@ -193,7 +203,7 @@ class Service:
     ) -> m.UpsertPointsResponse:
         with self.catalog.using(first.model) as model, self.memory.reserve(0) as room:
             schema = model.version.schema
-            rows = schema.completed(gathered_rows(first, stream, room, model.size))
+            rows = gathered_rows(first, stream, room, model.size, self._packer(schema))
             if schema.settings.embed:
                 check_allowed(schema.settings.embed, self._embedders)
                 with Workspace(self.memory):
@@ -207,11 +217,39 @@ class Service:
                 first_id = self._changing(first.model, lambda to: to.write(write))
             return m.UpsertPointsResponse(first_id)
 
+    def update_points(
+        self, first: m.UpdatePointsRequest, stream: Iterable[Any]
+    ) -> m.UpdatePointsResponse:
+        given = vars(Rows() if first.rows is None else first.rows)
+        if given["ids"] is None or not isinstance(given["points"], dict) or given["points"]:
+            raise InvalidInput("an update takes ids and no points; to change a point, upsert it")
+        if all(given[field] is None for field in given.keys() - {"points", "ids"}):
+            raise InvalidInput(
+                "an update needs something to change: labels, targets, tags, keep or sample_weight"
+            )
+        with self.catalog.using(first.model) as model, self.memory.reserve(0) as room:
+            pack = self._packer(model.version.schema)
+            write = Write(first.request_id, changes=gathered_rows(first, stream, room, 0, pack))
+            if room.size > _SMALL_WRITE:
+                room.resize(
+                    room.size + fitting.added_bytes(model.version, len(write.changes or ()))
+                )
+            with Workspace(self.memory):
+                updated = self._changing(first.model, lambda to: to.write(write))
+            return m.UpdatePointsResponse(updated or 0)
+
     def delete_points(
         self, first: m.DeletePointsRequest, stream: Iterable[Any]
     ) -> m.DeletePointsResponse:
-        with self.catalog.using(first.model), gathered_ids(first, stream, self.memory) as ids:
-            write = Write(first.request_id, ids=ids)
+        if first.ids is None and not first.where:
+            raise InvalidInput(
+                "a delete needs ids, or a filter that is not empty; `knnd drop` removes a model"
+            )
+        with self.catalog.using(first.model), contextlib.ExitStack() as stack:
+            ids = None
+            if first.ids is not None:
+                ids = stack.enter_context(gathered_ids(first, stream, self.memory))
+            write = Write(first.request_id, ids=ids, where=first.where)
             return m.DeletePointsResponse(
                 self._changing(first.model, lambda to: to.write(write)) or 0
             )
@@ -233,9 +271,10 @@ class Service:
                 if (rows < 0).any():
                     raise NotFound(f"there is no point with the id {show_all(ids[rows < 0])}")
                 rows = rows[np.isin(rows, version.live_rows(predicates))] if predicates else rows
-            step = max(_READ_BYTES * int(version.starts[-1]) // max(version.size, 1), 1)
+            row_bytes = version.size // max(int(version.starts[-1]), 1) + version.kept_bytes
+            step = max(_READ_BYTES // max(row_bytes, 1), 1)
             for start in range(0, max(len(rows), 1), step):
-                found = version.read(rows[start : start + step])
+                found = as_given(version, rows[start : start + step])
                 points = version.schema.encoding.shown(found.points)
                 yield m.GetPointsResponse(dataclasses.replace(found, points=points))
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -80,8 +80,18 @@ def _checked_rows(first: Any, requests: Iterable[Any], total: int) -> Iterator[R
         yield part
 
 
-def gathered_rows(first: Any, requests: Iterable[Any], room: Reservation, beside: int = 0) -> Rows:
-    """All the rows of an upload. `room` grows as they arrive.
+def _without_kept(rows: Rows) -> Rows:
+    return dataclasses.replace(rows, kept=None)
+
+
+def gathered_rows(
+    first: Any,
+    requests: Iterable[Any],
+    room: Reservation,
+    beside: int = 0,
+    pack: Callable[[Rows], Rows] = _without_kept,
+) -> Rows:
+    """All the rows of an upload. `room` grows as they arrive, and `pack` stores their kept columns.
 
     An upload that could not fit `beside` its model is refused on its first message.
     """
@@ -89,7 +99,7 @@ def gathered_rows(first: Any, requests: Iterable[Any], room: Reservation, beside
     if opening is None or (total and not len(opening)):
         raise InvalidInput("the first message of an upload must hold rows")
     # Shared strings and arrays' headers make a short message a poor guide to the rest.
-    least = size_in_bytes(opening) + ROW_BYTES * len(opening)
+    least = size_in_bytes(_without_kept(opening)) + ROW_BYTES * len(opening)
     room.account.require(least * total // max(len(opening), 1), beside)
     # Matrices are filled in place, so that they are never held twice. Their pages cost nothing yet.
     matrices: dict[str, Any] = {}
@@ -102,7 +112,7 @@ def gathered_rows(first: Any, requests: Iterable[Any], room: Reservation, beside
     ):
         matrices["targets"] = np.empty((total, targets.shape[1]))
     parts, filled, joined = [], 0, 0
-    for part in _checked_rows(first, requests, total):
+    for part in map(pack, _checked_rows(first, requests, total)):
         blanks: dict[str, Any] = dict.fromkeys(matrices, np.empty((len(part), 0)))
         rest = dataclasses.replace(part, **blanks)
         span, size = slice(filled, filled + len(part)), segment_bytes(rest)
@@ -123,9 +133,11 @@ def pass_over(first: Any, requests: Iterable[Any]) -> None:
         pass
 
 
-def pieces_of(first: Any, requests: Iterable[Any], room: Reservation) -> Iterator[Rows]:
+def pieces_of(
+    first: Any, requests: Iterable[Any], room: Reservation, pack: Callable[[Rows], Rows]
+) -> Iterator[Rows]:
     """An upload's rows as they come, for a model that keeps their points elsewhere."""
-    for part in _checked_rows(first, requests, _total(first, first.rows)):
+    for part in map(pack, _checked_rows(first, requests, _total(first, first.rows))):
         room.resize(
             room.size + segment_bytes(dataclasses.replace(part, points=np.empty((len(part), 0))))
         )

@@ -9,8 +9,9 @@ from typing import BinaryIO
 
 from knnd.errors import Damaged
 from knnd_server.storage.acknowledged import read_note, write_note
+from knnd_server.storage.batches import kept_file_of
 from knnd_server.storage.faults import file_errors, flush_rename, names_in
-from knnd_server.storage.folder import INDEX_SUFFIX, Folder, stem_of, verify
+from knnd_server.storage.folder import INDEX_SUFFIX, KEPT_SUFFIX, Folder, stem_of, verify
 from knnd_server.storage.log import Commit, Log
 from knnd_server.storage.manifest import Counters, Manifest, write_manifest
 
@@ -20,6 +21,17 @@ _CHUNK_BYTES = 2 << 20
 
 def new_fit_id() -> str:
     return secrets.token_hex(6)
+
+
+def _kept_file(path: Path, file: BinaryIO) -> str:
+    try:
+        return kept_file_of(file)
+    except Exception:
+        file.seek(0)
+        verify(path, file)  # damage is the likely cause, and this names it
+        raise
+    finally:
+        file.seek(0)
 
 
 class FitStore:
@@ -91,10 +103,10 @@ class FitStore:
         """Removes the files that are neither in use nor named by the manifest or the log."""
         self._settle()
         needed = {*self.manifest.files, *self.log.files(), *in_use}
-        caches = {stem_of(name) + INDEX_SUFFIX for name in needed}
+        caches = {stem_of(name) + end for name in needed for end in (INDEX_SUFFIX, KEPT_SUFFIX)}
         for name in names_in(self.folder.path):
             kept = name in needed or stem_of(name) in caches
-            if name.endswith(".draft") or (name.endswith(".arrow") and not kept):
+            if name.endswith(".draft") or (name.endswith((".arrow", ".jsonl")) and not kept):
                 with file_errors(path := self.folder.path / name):
                     path.unlink(missing_ok=True)
 
@@ -105,9 +117,12 @@ class FitStore:
         """
         files: dict[Path, BinaryIO] = {}
         commits = self.commits()
-        for name in (*self.manifest.files, *(commit.file for commit in commits if commit.file)):
+        names = [*self.manifest.files, *(commit.file for commit in commits if commit.file)]
+        for name in names:  # it grows by the files of kept columns that these name
             with file_errors(path := self.folder.path / name, required=True):
-                files[path] = stack.enter_context(path.open("rb"))
+                files[path] = file = stack.enter_context(path.open("rb"))
+                if path.suffix == ".arrow" and (kept := _kept_file(path, file)):
+                    names.append(kept)
         others = {self.folder.path / _LOG: io.BytesIO(self.log.copy())} if commits else {}
         others[self._path] = io.BytesIO(self.manifest.to_bytes())  # last, as it makes the model
 

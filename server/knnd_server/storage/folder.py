@@ -1,9 +1,10 @@
-"""A folder of immutable Arrow files, each with its checksum in its name."""
+"""A folder of immutable files, each with its checksum in its name."""
 
 import contextlib
+import dataclasses
 import logging
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,9 +16,10 @@ from knnd.errors import Damaged, Error
 from knnd.values import Array, Rows
 from knnd_server.storage import batches
 from knnd_server.storage.faults import file_errors, names_in, short
+from knnd_server.storage.kept import HELD_BYTES, KeptFile
 
 _log = logging.getLogger(__name__)
-INDEX_SUFFIX = "-index"
+INDEX_SUFFIX, KEPT_SUFFIX = "-index", "-kept"
 
 
 class _Summing:
@@ -32,6 +34,10 @@ class _Summing:
     def write(self, data: bytes) -> None:
         self.checksum = zlib.crc32(data, self.checksum)
         self._file.write(data)
+
+    def write_all(self, runs: Iterator[bytes]) -> None:
+        for run in runs:
+            self.write(run)
 
 
 def _check(path: Path, checksum: int) -> None:
@@ -63,13 +69,16 @@ class Folder:
     path: Path
 
     def _write(self, stem: str, batch: Any) -> str:
+        return self._write_file(stem, "arrow", lambda sink: batches.write_batch(batch, sink))
+
+    def _write_file(self, stem: str, ending: str, fill: Callable[[_Summing], object]) -> str:
         draft = self.path / f"{stem}.draft"
         try:
             with file_errors(draft):
                 with draft.open("wb") as file:
-                    batches.write_batch(batch, sink := _Summing(file))
+                    fill(sink := _Summing(file))
                 sync(draft)
-                name = f"{stem}.{sink.checksum:08x}.arrow"
+                name = f"{stem}.{sink.checksum:08x}.{ending}"
                 draft.replace(self.path / name)
                 sync(self.path)
         except BaseException:
@@ -91,16 +100,26 @@ class Folder:
             return path.stat().st_size
 
     def write_rows(self, stem: str, rows: Rows, sequence: Array) -> str:
-        return self._write(stem, batches.rows_to_batch(rows, sequence))
+        return self.move_rows(stem, rows, sequence)[0]
+
+    def move_rows(self, stem: str, rows: Rows, sequence: Array) -> tuple[str, Rows]:
+        """Also gives the rows, whose kept columns then rest on no other segment's file."""
+        kept, file = rows.kept, ""
+        if kept is not None and kept.stored_bytes > HELD_BYTES:
+            file = self._write_file(stem + KEPT_SUFFIX, "jsonl", lambda f: f.write_all(kept.runs()))
+            rows = dataclasses.replace(rows, kept=kept.moved(KeptFile.open(self.path / file)))
+        elif kept is not None:
+            rows = dataclasses.replace(rows, kept=kept.held())
+        return self._write(stem, batches.rows_to_batch(rows, sequence, file)), rows
 
     def read_rows(self, name: str) -> tuple[Rows, Array]:
-        return batches.batch_to_rows(self._read(name))
+        return batches.batch_to_rows(self._read(name), self.path)
 
     def read_without_points(self, name: str) -> tuple[Rows, Array, Rows]:
         """As `batches.read_without_points`."""
         with file_errors(path := self.path / name, required=True), path.open("rb") as file:
             verify(path, file)
-            return batches.read_without_points(file)
+            return batches.read_without_points(file, self.path)
 
     def write_arrays(self, stem: str, arrays: dict[str, Array], key: str = "") -> str:
         return self._write(stem, batches.arrays_to_batch(arrays, key))

@@ -31,6 +31,7 @@ Ids = Annotated[
     list[int | str],
     Meta(description="An integer id can be given as a string, and past 2^53 comes back as one."),
 ]
+Cell = Scalar | list[float | None]
 Where = Annotated[
     dict[str, Scalar | list[Scalar] | dict[str, Scalar | list[Scalar]]] | None,
     Meta(
@@ -64,6 +65,15 @@ class Query(_Request):
     where: Where = None
 
 
+class NeighborQuery(Query):
+    """Options that are left out are the model's own."""
+
+    include: Annotated[
+        list[str] | bool | None,
+        Meta(description="Kept columns, tags or features to return. true is all of them."),
+    ] = None
+
+
 class Upsert(_Request):
     """Every list has one value for each row."""
 
@@ -72,11 +82,28 @@ class Upsert(_Request):
     targets: list[float | list[float | None] | None] | None = None
     ids: Ids | None = None
     tags: dict[str, list[Scalar]] | list[dict[str, Scalar]] | None = None
+    keep: dict[str, list[Cell]] | list[dict[str, Cell]] | None = None
+    sample_weight: list[float] | None = None
+    request_id: RequestId = ""
+
+
+class Update(_Request):
+    """Every list has one value for each id. null clears a tag or a kept column."""
+
+    ids: Ids
+    labels: list[Scalar] | None = None
+    targets: list[float | list[float | None] | None] | None = None
+    tags: dict[str, list[Scalar]] | list[dict[str, Scalar]] | None = None
+    keep: dict[str, list[Cell]] | list[dict[str, Cell]] | None = None
+    sample_weight: list[float] | None = None
     request_id: RequestId = ""
 
 
 class Delete(_Request):
-    ids: Ids
+    """The points that have these ids and pass `where`. Either can be left out."""
+
+    ids: Ids | None = None
+    where: Where = None
     request_id: RequestId = ""
 
 
@@ -106,6 +133,19 @@ class Neighbors(Struct, omit_defaults=True):
     distances: list[list[float | None]]
     labels: list[list[Scalar]] | None = None
     targets: list[list[float | list[float]]] | None = None
+    columns: dict[str, list[list[Cell]]] | None = None
+
+
+class Explanation(Neighbors, omit_defaults=True):
+    """`weights` are shares of the vote, and `shares` each feature's of the distance."""
+
+    weights: list[list[float]] | None = None
+    shares: dict[str, list[list[float | list[float]]]] | None = None
+    predictions: list[Scalar | list[float | None]] | None = None
+
+
+class Updated(Struct):
+    updated: int
 
 
 class Upserted(Struct):
@@ -113,7 +153,7 @@ class Upserted(Struct):
 
 
 class Deleted(Struct):
-    """How many of the ids existed."""
+    """How many points were removed."""
 
     deleted: int
 
@@ -126,6 +166,8 @@ class Points(Struct, omit_defaults=True):
     labels: list[Scalar] | None = None
     targets: list[float | list[float]] | None = None
     tags: dict[str, list[Scalar]] | None = None
+    sample_weight: list[float] | None = None
+    keep: dict[str, list[Cell]] | None = None
 
 
 class Model(Struct):

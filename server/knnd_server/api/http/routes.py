@@ -32,14 +32,16 @@ class Route:
     """From that request and the service's replies, to the reply's body."""
 
 
-def _conditions(where: dict[str, Any] | None, schema: Schema) -> tuple[m.Condition, ...]:
+def _conditions(
+    where: dict[str, Any] | None, schema: Schema, read: Any = inputs.as_conditions
+) -> Any:
     def typed(tag: str, value: Any) -> Any:
         if isinstance(value, dict):
             return {test: typed(tag, values) for test, values in value.items()}
         cells = value if isinstance(value, list) else [value]
         return read_values(cells, schema.tag_kinds.get(tag, ""), f"tag {tag!r}")
 
-    return inputs.as_conditions({tag: typed(tag, v) for tag, v in where.items()}) if where else ()
+    return () if where is None else read({tag: typed(tag, v) for tag, v in where.items()})
 
 
 def _ids(ids: list[Any] | None, schema: Schema) -> Column | None:
@@ -51,37 +53,59 @@ def _query(output: m.Output) -> Callable[[str, bodies.Query, Schema], m.QueryReq
     def read(name: str, body: bodies.Query, schema: Schema) -> m.QueryRequest:
         points, where = read_rows(body.rows, schema.encoding), _conditions(body.where, schema)
         k, weights, recall = body.k, body.weights, body.recall
-        return m.QueryRequest(name, points, (output,), k, weights, where, recall=recall)
+        wanted = getattr(body, "include", None)
+        include = inputs.as_names(output is m.Output.EXPLANATION if wanted is None else wanted)
+        return m.QueryRequest(
+            name, points, (output,), k, weights, where, recall=recall, include=include
+        )
 
     return read
 
 
-def _upsert(name: str, body: bodies.Upsert, schema: Schema) -> m.UpsertPointsRequest:
-    labels, known = body.labels, schema.vocabulary.values
+def _columns(given: Any, kinds: dict[str, str], noun: str, overwriting: bool) -> Any:
+    """Tags or kept columns, from a list for each or a record for each row."""
+    if isinstance(given, list):
+        names = dict.fromkeys(name for record in given for name in record)
+        for row, record in enumerate(given if overwriting else ()):
+            # In a column it would be null, which clears what an overwrite should keep.
+            if absent := [name for name in names if name not in record]:
+                raise InvalidInput(
+                    f"row {row} lacks the {noun} {show_all(absent)}, which other rows give; with "
+                    f"ids, every row must name the same {noun}s, and null clears one"
+                )
+        given = {name: [record.get(name) for record in given] for name in names}
+    return (
+        None
+        if not given
+        else {
+            name: read_values(cells, kinds.get(name, ""), f"{noun} {name!r}")
+            for name, cells in given.items()
+        }
+    )
+
+
+def _values(body: bodies.Upsert | bodies.Update, schema: Schema) -> dict[str, Any]:
+    labels, known, overwriting = body.labels, schema.vocabulary.values, body.ids is not None
     if labels is not None:
         labels = read_values(labels, kind_of(known) if len(known) else "", "labels")
-    tags: Any = body.tags
-    if isinstance(tags, list):
-        names = dict.fromkeys(tag for record in tags for tag in record)
-        for row, record in enumerate(tags if body.ids is not None else ()):
-            # In a column it would be null, which clears a tag that an overwrite should keep.
-            if absent := [tag for tag in names if tag not in record]:
-                raise InvalidInput(
-                    f"row {row} lacks the tag {show_all(absent)}, which other rows give; with ids, "
-                    "every row must name the same tags, and null clears one"
-                )
-        tags = {tag: [record.get(tag) for record in tags] for tag in names}
-    if tags is not None:
-        kinds = schema.tag_kinds
-        tags = {t: read_values(cells, kinds.get(t, ""), f"tag {t!r}") for t, cells in tags.items()}
-    rows = inputs.as_rows(
-        read_rows(body.rows, schema.encoding),
-        labels=labels,
-        targets=body.targets,
-        ids=_ids(body.ids, schema),
-        tags=tags,
-    )
+    return {
+        "labels": labels,
+        "targets": body.targets,
+        "tags": _columns(body.tags, schema.tag_kinds, "tag", overwriting),
+        "keep": _columns(body.keep, schema.kept_kinds, "kept column", overwriting),
+        "sample_weight": body.sample_weight,
+    }
+
+
+def _upsert(name: str, body: bodies.Upsert, schema: Schema) -> m.UpsertPointsRequest:
+    points, ids = read_rows(body.rows, schema.encoding), _ids(body.ids, schema)
+    rows = inputs.as_rows(points, ids=ids, **_values(body, schema))
     return m.UpsertPointsRequest(name, schema.completed(rows), len(rows), body.request_id)
+
+
+def _update(name: str, body: bodies.Update, schema: Schema) -> m.UpdatePointsRequest:
+    rows = inputs.as_changes(_ids(body.ids, schema), **_values(body, schema))
+    return m.UpdatePointsRequest(name, rows, len(rows), body.request_id)
 
 
 def _upserted(request: m.UpsertPointsRequest, replies: list[Any]) -> bodies.Upserted:
@@ -92,7 +116,8 @@ def _upserted(request: m.UpsertPointsRequest, replies: list[Any]) -> bodies.Upse
 
 
 def _delete(name: str, body: bodies.Delete, schema: Schema) -> m.DeletePointsRequest:
-    return m.DeletePointsRequest(name, _ids(body.ids, schema), len(body.ids), body.request_id)
+    ids, where = _ids(body.ids, schema), _conditions(body.where, schema, inputs.as_removal)
+    return m.DeletePointsRequest(name, ids, len(body.ids or ()), body.request_id, where)
 
 
 def _get(name: str, body: bodies.Get, schema: Schema) -> m.GetPointsRequest:
@@ -102,9 +127,25 @@ def _get(name: str, body: bodies.Get, schema: Schema) -> m.GetPointsRequest:
 
 def _points(_: Any, replies: list[m.GetPointsResponse]) -> bodies.Points:
     rows = Rows.join([reply.rows for reply in replies])
-    tags = {tag: write_values(column) for tag, column in (rows.tags or {}).items()}
-    ids, labels, targets = map(write_values, (rows.ids, rows.labels, rows.targets))
-    return bodies.Points(write_rows(rows.points), ids, labels, targets, tags or None)
+    values = rows.ids, rows.labels, rows.targets, rows.tags, rows.sample_weight, rows.kept
+    return bodies.Points(write_rows(rows.points), *map(_written, values))
+
+
+def _written(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: write_values(column) for name, column in value.items()} or None
+    return write_values(value)
+
+
+def _neighbors(_: Any, replies: list[Any]) -> bodies.Neighbors:
+    found = replies[0].neighbors
+    values = found.ids, found.distances, found.labels, found.targets, found.columns
+    return bodies.Neighbors(*map(_written, values))
+
+
+def _explanation(_: Any, replies: list[Any]) -> bodies.Explanation:
+    values = *vars(replies[0].neighbors).values(), replies[0].predictions
+    return bodies.Explanation(*map(_written, values))
 
 
 def _described(info: m.ModelInfo) -> dict[str, Any]:
@@ -152,12 +193,18 @@ ROUTES = {
     MODELS + "/{name}/neighbors": Route(
         "Gives each row's nearest stored points.",
         m.QUERY,
-        bodies.Query,
+        bodies.NeighborQuery,
         bodies.Neighbors,
         _query(m.Output.NEIGHBORS),
-        lambda _, replies: bodies.Neighbors(
-            *map(write_values, vars(replies[0].neighbors).values())
-        ),
+        _neighbors,
+    ),
+    MODELS + "/{name}/explain": Route(
+        "Gives each row's prediction, and the neighbours behind it.",
+        m.QUERY,
+        bodies.NeighborQuery,
+        bodies.Explanation,
+        _query(m.Output.EXPLANATION),
+        _explanation,
     ),
     MODELS + "/{name}/upsert": Route(
         "Adds points, or overwrites those whose ids exist.",
@@ -166,6 +213,14 @@ ROUTES = {
         bodies.Upserted,
         _upsert,
         _upserted,
+    ),
+    MODELS + "/{name}/update": Route(
+        "Changes what is stored with existing points.",
+        m.UPDATE_POINTS,
+        bodies.Update,
+        bodies.Updated,
+        _update,
+        lambda _, replies: bodies.Updated(replies[0].updated),
     ),
     MODELS + "/{name}/delete": Route(
         "Removes points.",

@@ -1,0 +1,55 @@
+"""Kept columns, weights, updates, explanations and moving models, from the command line."""
+
+import pyarrow.parquet as pq
+import pytest
+
+import knnd
+
+HOMES = """ref,area,town,agent,notes,trust,price
+a,50,Ely,x,"small, \x1b[31mred",1,100
+b,60,Ely,y,,3,200
+c,200,Bath,x,=large,1,900
+"""
+
+
+@pytest.fixture
+def homes(run, tmp_path):
+    (tmp_path / "homes.csv").write_text(HOMES)
+    (tmp_path / "new.csv").write_text("area,town\n52,Ely\n")
+    roles = "--regress price --ids ref --tags agent --keep notes --sample-weight trust -k 2"
+    run("fit", "m", "homes.csv", *roles.split())
+
+
+def test_kept_columns_and_weights(run, homes, tmp_path):
+    assert run("predict", "m", "new.csv").rows == [{"prediction": "175"}]
+    (row,) = run("neighbors", "m", "new.csv", "--include", "notes,agent").rows
+    assert (row["notes_1"], row["notes_2"], row["agent_2"]) == ("small, \x1b[31mred", "", "y")
+    run("get", "m", "-o", "all.jsonl")
+    before = run("get", "m").rows
+    run("delete", "m", "--where", "agent=x")
+    assert [row["ref"] for row in run("get", "m").rows] == ["b"]
+    run("upsert", "m", "all.jsonl")
+    assert run("get", "m").rows == before and before[1]["trust"] == "3"
+
+
+def test_update(run, homes, tmp_path, monkeypatch):
+    (tmp_path / "fix.csv").write_text("ref,notes\nb,new roof\n")
+    assert run("update", "m", "fix.csv").out == "Updated 1 points.\n"
+    run("update", "m", "--id", "b", "--target", 250, "--weight", 2, "--set", "agent=z")
+    (row,) = run("get", "m", "b").rows
+    assert [row[n] for n in ("notes", "price", "trust", "agent")] == ["new roof", "250", "2", "z"]
+    with pytest.raises(knnd.InvalidInput, match="tag or a kept column"):
+        run("update", "m", "--id", "b", "--set", "area=1")
+    monkeypatch.setenv("KNND_WHERE", "agent=x")  # it must not widen a delete
+    with pytest.raises(knnd.InvalidInput, match="needs ids"):
+        run("delete", "m")
+
+
+def test_explain(run, homes, tmp_path):
+    lines = run("predict", "m", "new.csv", "--explain").out.splitlines()
+    assert lines[0] == "line 2: 175" and "\x1b" not in "".join(lines)
+    assert lines[3].split()[0] == "a" and "25%" in lines[3] and lines[3].endswith("area 100%")
+    run("predict", "m", "new.csv", "--explain", "--keep", "town", "-o", "why.parquet")
+    table = pq.read_table(tmp_path / "why.parquet").to_pydict()
+    assert (table["id"], table["weight"]) == (["a", "b"], pytest.approx([0.25, 0.75]))
+    assert table["input_town"] == ["Ely", "Ely"] and table["area_share"] == [1, 1]
