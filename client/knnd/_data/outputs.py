@@ -50,9 +50,13 @@ def _fits(word: str) -> bool:
 
 def presented(value: Any) -> Any:
     """Arrays made writable, and strings as NumPy's own, alone or inside a dataclass."""
+    if value is None:
+        return None
     if isinstance(value, Coded):
         return presented(value.words).take(value.codes)
     if isinstance(value, np.ndarray):
+        if value.dtype.kind not in "OU" and value.flags.writeable:
+            return value
         if value.shape == (1,) and isinstance(word := value[0], str) and _fits(word):
             return np.array([word])
         if value.dtype == object and kind_of(value) == "text":

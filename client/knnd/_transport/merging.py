@@ -19,11 +19,15 @@ def _small(points: Features) -> bool:
     return 0 < count_rows(points) <= _SMALL_ROWS and size_in_bytes(points) <= _SMALL_BYTES
 
 
+def is_small_query(request: Any) -> bool:
+    return type(request) is QueryRequest and request.points is not None and _small(request.points)
+
+
 def likeness(request: Any) -> Hashable | None:
     """Equal for small requests that can be merged. None for any other."""
     if type(request) is UpsertPointsRequest and request.rows is not None:
         return (request.model, signature(request.rows)) if _small(request.rows.points) else None
-    if type(request) is not QueryRequest or request.points is None or not _small(request.points):
+    if not is_small_query(request):
         return None
     fields = vars(request).copy()
     fields["points"] = signature(request.points)

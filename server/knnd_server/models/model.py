@@ -33,6 +33,16 @@ class Retired(Unavailable):
         super().__init__("the model was dropped, replaced or unloaded during the call")
 
 
+class _Users(list[None]):
+    """A count of the `with` blocks that it is in, which needs no lock."""
+
+    def __enter__(self) -> None:
+        self.append(None)
+
+    def __exit__(self, *_: object) -> None:
+        self.pop()
+
+
 class Model:
     def __init__(
         self, name: str, version: Version, saved: Persistence | None, memory: MemoryAccount
@@ -46,7 +56,7 @@ class Model:
         self.recall = RecallMonitor(name)
         self.unseen = collections.Counter[str]()
         """For each column, how many queried rows had an unknown category, since it was loaded."""
-        self._users: list[None] = []  # a count that needs no lock
+        self._users = _Users()
         self.size = 0
         """What it counts for in the memory account."""
         self._memory, self._held_out_bytes = memory, 0
@@ -74,13 +84,8 @@ class Model:
         self._memory.hold(size - self.size)
         self.size = size
 
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
-        self._users.append(None)
-        try:
-            yield
-        finally:
-            self._users.pop()
+    def in_use(self) -> contextlib.AbstractContextManager[None]:
+        return self._users
 
     @property
     def idle(self) -> bool:

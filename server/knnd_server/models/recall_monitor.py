@@ -25,6 +25,7 @@ _SAMPLED, _SAMPLED_CLOSELY = 1 / 25, 1 / 4  # of the queries, where the caller w
 _CLOSE_SAMPLES = 100  # after each change of level
 _PATIENCE, _MOST_PATIENCE = 20_000, 5_000_000  # queries, before a level is eased
 _HIGHEST_TARGET = 0.9985
+_NOT_ADAPTIVE = {name for name, kind in INDEXES.items() if not kind.exact}
 
 
 @dataclass
@@ -87,39 +88,34 @@ class RecallMonitor:
     ) -> SearchResult:
         """Approximately, at a recall or else the model's. A batch that falls short is redone."""
         settings = version.schema.settings
-        control = (
-            None
-            if recall is None and settings.fixes_search
-            else self._control(recall or settings.recall)
-        )
-        # The scan adapts to each query by itself, so checking it in the background is enough.
-        always = settings.index in INDEXES and not INDEXES[settings.index].exact
+        fixed = recall is None and settings.fixes_search
+        control = None if fixed else self._control(recall or settings.recall)
         while True:
-            level, asked = (
-                (control.level, control.tuned_for) if control and control.level else (0, recall)
-            )
-            found = version.search(queries, k, predicates, asked)
-            if control and level:
+            level, asked = 0, recall
+            if control and control.level:
+                level, asked = control.level, control.tuned_for
                 self._note_calm(control, len(queries))
+            found = version.search(queries, k, predicates, asked)
             if found.rows.size == 0:
                 return found
-            if control is None or asked == 1 or not (always or control.close_samples > 0):
-                self._check_later(control, version, predicates, queries, found)
+            # The scan adapts to each query by itself, so checking it in the background is enough.
+            closely = control and (control.close_samples > 0 or settings.index in _NOT_ADAPTIVE)
+            if not (control and closely) or asked == 1:
+                if time.monotonic() >= self._next_at:
+                    self._check_later(control, version, predicates, queries, found)
                 return found
-            control.owed += len(queries) * (
-                _SAMPLED_CLOSELY if control.close_samples > 0 else _SAMPLED
-            )
+            share = _SAMPLED_CLOSELY if control.close_samples > 0 else _SAMPLED
+            control.owed += share * len(queries)
             if control.owed < 1:
                 return found
             may_block()
             count, control.owed = min(int(control.owed), _CLOSE_SAMPLES), control.owed % 1
-            if not self._check(
-                control, level, version, predicates, *_sample(queries, found, count)
-            ):
+            sample = _sample(queries, found, count)
+            if not self._check(control, level, version, predicates, *sample):
                 return found
 
     def _control(self, target: float) -> _Control:
-        key = round(target, 3)
+        key = math.ceil(target * 1000 - 1e-6) / 1000  # as recall tuning rounds it
         return self._controls.get(key) or self._controls.setdefault(key, _Control(target))
 
     def _note_calm(self, control: _Control, count: int) -> None:
@@ -137,7 +133,7 @@ class RecallMonitor:
         queries: PointSet,
         found: SearchResult,
     ) -> None:
-        if time.monotonic() < self._next_at or not self._checking.acquire(blocking=False):
+        if not self._checking.acquire(blocking=False):
             return
         level, sample = control.level if control else 0, _sample(queries, found, _PER_CHECK)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -133,7 +133,8 @@ class Version:
         recall: float | None = 1.0,
     ) -> SearchResult:
         """With a recall of None, at the model's own setting."""
-        settings, within, found = self.schema.settings, ANY_DISTANCE, list[SearchResult]()
+        settings, within = self.schema.settings, ANY_DISTANCE
+        found: list[SearchResult] = []
         pending = {  # remote segments all work at once
             part: part.segment.submit(queries, k, part.allowed(predicates), recall)
             for part in self.parts
@@ -155,10 +156,10 @@ class Version:
 
     def gather(self, rows: Array, field: str) -> Array:
         """A per-row attribute of the segments, for row numbers of any shape."""
-        read = operator.attrgetter(field)
-        fields: list[Array] = [read(part.segment) for part in self.parts]
-        if len(fields) == 1:
-            return fields[0].take(rows, axis=0)
+        read: Callable[[Segment], Array] = operator.attrgetter(field)
+        if len(self.parts) == 1:
+            return read(self.parts[0].segment).take(rows, axis=0)
+        fields = [read(part.segment) for part in self.parts]
         filled = [values for values in fields if len(values)] or fields
         out = np.empty(rows.shape + filled[0].shape[1:], np.result_type(*filled))
         owners = self.starts.searchsorted(rows, side="right") - 1

@@ -40,10 +40,12 @@ class Queries:
         self._large = threading.Semaphore(_LARGE_AT_ONCE)
 
     def answer(self, request: QueryRequest) -> QueryResponse:
+        # Ctrl-C can stop the main thread anywhere, and a batch that it led would never end.
+        if threading.get_ident() == threading.main_thread().ident and merging.is_small_query(
+            request
+        ):
+            return self._answer(request)
         if like := merging.likeness(request):  # these never queue behind large ones
-            # Ctrl-C can stop the main thread anywhere, and a batch that it led would never end.
-            if threading.get_ident() == threading.main_thread().ident:
-                return self._answer(request)
             return self._small.submit(like, request) or self._answer(request)
         with acquired(self._large):
             return self._answer(request)

@@ -8,7 +8,7 @@ import numpy as np
 
 from knnd.errors import EmptyModel, InvalidInput
 from knnd.messages import Neighbors, Output, QueryRequest, QueryResponse
-from knnd.settings import checked
+from knnd.settings import OPTIONS
 from knnd.values import Array, Features, count_rows, take
 from knnd_server.insight import explanation
 from knnd_server.insight.conformal_cache import ConformalCache, Purpose
@@ -69,7 +69,9 @@ class QueryPlan:
         version = self._version = model.version
         schema, self._request, self._monitor = version.schema, request, model.recall
         self._unseen = model.unseen
-        checked({"k": request.k, "weights": request.weights, "recall": request.recall})
+        for option in ("k", "weights", "recall"):
+            if (value := getattr(request, option)) is not None:
+                OPTIONS[option].check(option, value)
         k = self._k = request.k or schema.settings.k
         self._weighting = request.weights or schema.settings.weights
         predicates = self._predicates = (
@@ -164,14 +166,16 @@ class QueryPlan:
         return dataclasses.replace(listed, weights=weights, shares=shares)
 
     def _fields(self, queries: PointSet) -> dict[str, Any]:
-        version, outputs, fields = self._version, self._outputs, dict[str, Any]()
+        version, outputs = self._version, self._outputs
+        fields: dict[str, Any] = {}
         if Output.DENSITY in outputs:
             fields["log_density"] = self._density.logs(queries)
             if len(outputs) == 1:
                 return fields
         found = self._find(queries, self._width)
         if Output.NEIGHBORS in outputs:
-            fields["neighbors"] = self._neighbors(found[:, : self._k])
+            listed = found if self._width == self._k else found[:, : self._k]
+            fields["neighbors"] = self._neighbors(listed)
         if Output.EXPLANATION in outputs:
             fields["neighbors"] = self._explained(fields["neighbors"], queries, found[:, : self._k])
         if Output.NOVELTY in outputs:
