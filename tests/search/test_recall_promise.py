@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 import awkward
+import graphs
 from knnd_server.models import recall_monitor
 from knnd_server.search.indexes.ivf import index as ivf
 
 TARGET, K, COLUMNS = 0.95, 10, 64
+REGIONS, ASKED = 20, 100
 
 
 def around(random, centres, count, spread=0.35):
@@ -24,8 +26,11 @@ def recalls(model, points, queries, **options):
     points, asked = points.astype(np.float64), queries.astype(np.float64)
     centre = np.median(asked, axis=0)
     points, asked = points - centre, asked - centre
-    squares = (points**2).sum(axis=1) - 2 * asked @ points.T
-    nearest = points[squares.argpartition(K + 4, axis=1)[:, : K + 5]]
+    lengths = (points**2).sum(axis=1)
+    blocks = (
+        lengths - 2 * block @ points.T for block in np.split(asked, range(100, len(asked), 100))
+    )
+    nearest = points[np.vstack([each.argpartition(K + 4)[:, : K + 5] for each in blocks])]
     kth = np.sort(np.linalg.norm(nearest - asked[:, None], axis=2), axis=1)[:, K - 1 : K]
     return (model.neighbors(queries, **options).distances <= kth * (1 + 1e-6)).mean(axis=1)
 
@@ -76,36 +81,45 @@ def test_queries_whose_neighbours_are_deleted(client, index):
     assert recalls(model, left, queries).mean() > TARGET - 0.02
 
 
-@pytest.mark.parametrize("seed", range(3 * awkward.EFFORT))
-def test_shifts_scales_filters_growth_and_deletes(client, seed):
-    random, regions = np.random.default_rng(seed), []
-    columns = int(random.choice([32, 64, 100]))
-    for _ in range(10):
-        scale, shift = 10 ** random.uniform(-1.5, 0.5), random.normal(0, 3, columns)
+def unlike_regions(random, apart):
+    """Twenty regions' points and queries. The smallest have under 1% of the points."""
+    columns, regions = int(random.choice([32, 64, 100])), []
+    for count in np.geomspace(150, 4000, REGIONS).astype(int)[random.permutation(REGIONS)]:
+        scale, shift = 10 ** random.uniform(-apart / 2, apart / 6), random.normal(0, apart, columns)
         shape = np.arange(1, columns + 1) ** -random.uniform(0, 0.7)
         centres = random.normal(size=(random.integers(1, 30), columns))
-        count, spread = int(random.integers(1500, 5000)), random.uniform(0.3, 1)
-        both = around(random, centres, count + 100, spread)[0]
+        both = around(random, centres, count + ASKED, random.uniform(0.3, 1))[0]
         if random.random() < 0.3:  # its queries have drifted
             both[count:] += random.normal(0, random.uniform(0.2, 1), columns).astype(np.float32)
         regions.append((scale * random.permutation(shape) * both + shift).astype(np.float32))
-    stored, queries = [r[:-100] for r in regions], np.vstack([r[-100:] for r in regions])
+    return [each[:-ASKED] for each in regions], np.vstack([each[-ASKED:] for each in regions])
+
+
+@pytest.mark.parametrize(("apart", "walked"), [(0.5, False), (1, True), (1.5, False), (3, False)])
+@pytest.mark.parametrize("turn", range(awkward.EFFORT))
+def test_shifts_scales_filters_growth_and_deletes(client, turn, apart, walked, monkeypatch):
+    if walked:
+        graphs.always(monkeypatch)
+    random = np.random.default_rng([turn, int(10 * apart)])
+    stored, queries = unlike_regions(random, apart)
     points = np.vstack(stored)
-    owners = np.repeat(np.arange(10), list(map(len, stored)))
+    owners = np.repeat(np.arange(REGIONS), list(map(len, stored)))
     tags = {"region": owners, "lot": random.integers(10, size=len(points))}
-    first = int((owners < 5).sum())
-    model = fit(client, points[:first], tags={n: t[:first] for n, t in tags.items()})
+    first = int((owners < REGIONS // 2).sum())
+    index = "auto" if walked else "scan"
+    model = fit(client, points[:first], index, tags={n: t[:first] for n, t in tags.items()})
     model.upsert(points[first:], tags={n: t[first:] for n, t in tags.items()})
     alive = np.ones(len(points), bool)
 
     def check(passing=True, **options):
         each = recalls(model, points[alive & passing], queries, **options)
-        by_region = each.reshape(10, -1).mean(axis=1)
-        assert by_region.mean() > TARGET - 0.02 and by_region.min() > TARGET - 0.1
+        by_region = np.sort(each.reshape(REGIONS, -1).mean(axis=1))
+        assert by_region[: REGIONS // 10].mean() > TARGET - 0.02
+        return each.mean()
 
     check()
     model.compact()
-    check()
+    assert check() < 1 or apart > 1  # regions that lie far apart may all be searched exactly
     check(tags["lot"] < 8, where={"lot": {"<": 8}})
     check(owners > 0, where={"region": {">": 0}})
     alive[model.neighbors(queries[::10], k=15, recall=1.0).ids] = False

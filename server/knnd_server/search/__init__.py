@@ -11,10 +11,10 @@ from knnd_server.search.indexes.base import ANY_DISTANCE, EVERY_ROW, IndexState
 from knnd_server.search.kernels.alignment import aligned_copy
 from knnd_server.search.kernels.jit import kernel
 from knnd_server.search.points import Points, PointSet, frozen
-from knnd_server.search.recall_tuning import recalls
 from knnd_server.search.searcher import Searcher
 from knnd_server.search.sparse_points import SparsePoints
 from knnd_server.search.threads import POOL, work_in_background, working_alone
+from knnd_server.search.trials import recalls
 
 __all__ = [
     "ANY_DISTANCE",

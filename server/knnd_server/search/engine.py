@@ -66,16 +66,26 @@ def search[P: PointSet](
     index serves only the queries that it gives up on. Rows farther than a query's `within`
     may be left out, and their places filled with an infinite distance.
     """
-    passing = len(points) if allowed is None else int(np.count_nonzero(allowed))
+    count = len(points)
+    passing = count if allowed is None else int(np.count_nonzero(allowed))
     k = min(k, passing)
     if k == 0 or len(queries) == 0:
         return SearchResult(np.empty((len(queries), k), np.int64), np.empty((len(queries), k)))
-    filtering = passing < _FILTER_BELOW * len(points) and not approximate
-    if index and allowed is not None and filtering:
-        fallback = None if passing * _FEW_PASS < len(points) else index
+    if allowed is not None and index and passing < _FILTER_BELOW * count and not approximate:
+        fallback = None if passing * _FEW_PASS < count else index
         index = index.filtered(allowed, passing, len(queries)) or fallback
     mask = EVERY_ROW if allowed is None else frozen(allowed)
     return _Search(points, index, k, mask, passing).run(queries, approximate, 1, within)
+
+
+def attempt[P: PointSet](
+    points: P, approximate: Index[P], queries: P, k: int, allowed: Array | None
+) -> SearchResult:
+    """Approximate search alone. A query that it gives up on gets rows of -1, at a distance of 0."""
+    passing = len(points) if allowed is None else int(np.count_nonzero(allowed))
+    mask = EVERY_ROW if allowed is None else frozen(allowed)
+    trial = _Search(points, None, min(k, passing), mask, passing, persists=False)
+    return trial.run(queries, approximate, 1, ANY_DISTANCE)
 
 
 def search_among[P: PointSet](
@@ -98,6 +108,8 @@ class _Search[P: PointSet]:
     passing: int
     listed: Array | None = None
     """The allowed rows, where they are known without a mask."""
+    persists: bool = True
+    """Whether unproven queries are searched again."""
 
     def run(
         self, queries: P, approximate: Index[P] | None, widened: int, within: Array
@@ -161,20 +173,26 @@ class _Search[P: PointSet]:
             candidates = index.candidates_within(queries.as_vectors(), k, width, allowed, radii)
         else:
             candidates = index.candidates(queries.as_vectors(), k, width, allowed)
-
-        def refine_part(part: slice) -> Array:
-            pending = self._refine(queries[part], candidates[part], within[part], out[part])
-            return pending + int(part.start)
-
         if index and index.own_threads:
-            unproven = np.concatenate(POOL.map_blocks(refine_part, len(queries), len(queries), 256))
+            unproven = self._refine_in_parts(queries, candidates, within, out)
         else:
             unproven = self._refine(queries, candidates, within, out)
-        if index and len(unproven):
-            # After an approximate search, this is the first exact one.
+        if index and len(unproven) and not self.persists:
+            out.rows[unproven], out.distances[unproven] = -1, 0.0
+        elif index and len(unproven):
+            # After an approximate search, this is its fallback, or else the first exact one.
             radii = within[unproven] if len(within) and further == 1 else ANY_DISTANCE
-            wider = self.run(queries[unproven], None, further, radii)
+            wider = self.run(queries[unproven], index.fallback, further, radii)
             out.rows[unproven], out.distances[unproven] = wider.rows, wider.distances
+
+    def _refine_in_parts(
+        self, queries: P, found: Candidates, within: Array, out: SearchResult
+    ) -> Array:
+        def refine_part(part: slice) -> Array:
+            pending = self._refine(queries[part], found[part], within[part], out[part])
+            return pending + int(part.start)
+
+        return np.concatenate(POOL.map_blocks(refine_part, len(queries), len(queries), 256))
 
     def _refine(self, queries: P, found: Candidates, within: Array, out: SearchResult) -> Array:
         """Fills `out`, and returns the queries whose answers are not proven."""

@@ -137,6 +137,23 @@ def of_spec(spec: IndexSpec, like: PointSet, count: int) -> Footprint:
     return _DENSE[spec.name](shape, spec)
 
 
+def of_graph(settings: Settings, like: PointSet, count: int) -> Footprint | None:
+    """None where a `Searcher` makes no graph: for one thing, where all that it holds would then
+    take more than the points do.
+    """
+    if settings.index != "auto" or settings.recall == 1 or count < sizes.LEAST_GRAPH_POINTS:
+        return None
+    if isinstance(like, SparsePoints) or like.metric.power != 2:
+        return None
+    width = like.metric.vector_width(like.scratch)
+    each = -(-width // 16) * 16 + 16 + 4 * sizes.GRAPH_DEGREE
+    large = width > sizes.EVER_BOXES and count * width >= sizes.LEAST_GRAPH_VALUES
+    if not large or each > 0.65 * like.scratch * like.operand[0].itemsize:
+        return None
+    on_cpu = indexes.choose_index(settings, like).name == "scan"
+    return Footprint(count * each, count * each) if on_cpu else None
+
+
 def index_footprint(settings: Settings, like: PointSet, count: int) -> Footprint:
     """Of a `Searcher` over `count` points like these."""
     if count == 0:
@@ -147,4 +164,7 @@ def index_footprint(settings: Settings, like: PointSet, count: int) -> Footprint
         found.append(of_spec(separate, like, count))
     # Duplicates are ranked by a sort of all the rows.
     building = max(48 * count, *(each.building for each in found))
+    if graph := of_graph(settings, like, count):  # it is saved and loaded with the scan
+        found.append(graph)
+        building = max(building, graph.building + found[0].held)
     return Footprint(sum(each.held for each in found) + 4 * count, building)

@@ -4,40 +4,28 @@ import bisect
 import json
 import math
 import threading
-import time
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from knnd.values import Array
 from knnd_server.cancellation import acquired
-from knnd_server.search.duplicates import copies_to_hide
-from knnd_server.search.engine import SearchResult, search
-from knnd_server.search.indexes.base import ApproximateIndex, Index, SearchParams
-from knnd_server.search.kernels.refine import reaches
+from knnd_server.search.engine import SearchResult
+from knnd_server.search.indexes.base import ApproximateIndex, Index, RegionalIndex, SearchParams
 from knnd_server.search.points import Points
+from knnd_server.search.region_tuning import RegionTuner
+from knnd_server.search.trials import Trials, recalls
 
+ANY_RADIUS = 0.0, math.inf
 _STANDARD_ERRORS = 2.5
 _BRIEF = 0.025  # seconds; a run this short is too noisy to time just once
-_MOST_COPIES = 8
-_MOST_HIDDEN = 0.02  # of the points at once; among fewer, radii are longer and recall looks better
 _ANCHORS = (1, 3, 10, 30, 100)
 _UNUSUAL = 0.004  # of the tuning queries; real ones with a longer radius are searched exactly
 _REGION = 100  # queries
 _REGION_SLACK = 0.02  # how far the worst region may fall short, for ten neighbours or more
 _ENOUGH = 0.9985  # as near to 1 as this many queries can show
-
-
-def recalls(found: Array, true: Array) -> Array:
-    """For each query, the share of distances no farther than its true k-th."""
-    return np.asarray((found <= true[:, -1:]).mean(axis=1))
-
-
-def hidden_from(points: Points, exact: Index[Points], rows: Array) -> Array:
-    """The rows to hide while some stored ones are used as queries: those, and their copies."""
-    found = search(points, exact, points[rows].as_queries(), _MOST_COPIES + 1, None)
-    return np.union1d(rows, found.rows[copies_to_hide(found.distances, _MOST_COPIES)])
+_MOST_CHOICES = 64
 
 
 class Measurement(NamedTuple):
@@ -45,6 +33,9 @@ class Measurement(NamedTuple):
     recall_bound: float
     """The recall less a margin for sampling error, or its worst region's plus a slack."""
     seconds: float
+    """For all the queries, with an estimate for those that are left to exact search."""
+    given_up: float = 0.0
+    """Their share."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +43,13 @@ class OperatingPoint:
     params: SearchParams
     k: int
     """What it was tuned for. Searching for that many is at least as good for fewer."""
-    recall: float
+    run: Measurement
+    alone: float
+    """The seconds of one query that has no batch. Measured only for a `RegionalIndex`."""
+    regions: Array | None
+    """The same goes for this table."""
     radii: tuple[float, float]
-    """Between which the tuning queries had their k-th neighbours, but for a few."""
+    """Otherwise, between which the tuning queries had their k-th neighbours, but for a few."""
 
 
 class RecallTuner:
@@ -66,27 +61,44 @@ class RecallTuner:
         exact: Index[Points],
         approximate: ApproximateIndex,
         k: int,
-        saved: str | None,
+        saved: Array | None,
+        regions: RegionTuner | None = None,
     ) -> None:
-        self._points, self._exact, self._approximate = points, exact, approximate
-        self._anchors = sorted({*_ANCHORS, k})
-        measured, radii = json.loads(saved or "[[], []]")
+        """A `RegionalIndex` comes with `regions`."""
+        self.index, self._count = approximate, len(points)
+        self._trials = Trials(points, exact, points.held_out, approximate.needs_held_out)
+        self._regions, self._anchors = regions, sorted({*_ANCHORS, k})
+        measured, radii, choices = ([], [], []) if saved is None else json.loads(saved.tobytes())
         self._measured = {tuple(key): Measurement(*each) for key, each in measured}
         self._radii: dict[int, tuple[float, float]] = {k: (low, high) for k, (low, high) in radii}
-        self._truths: dict[int, SearchResult] = {}
-        self._choices: dict[tuple[int, float, bool], OperatingPoint | None] = {}
-        self._folds: list[tuple[Points, Array]] = []
+        self._truths: dict[int, Array] = {}
+        self._choices: dict[tuple[int, float, bool], OperatingPoint | None] = {
+            tuple(key): OperatingPoint(
+                tuple(params), key[0], Measurement(*run), alone, np.array(regions), ANY_RADIUS
+            )
+            for key, params, run, alone, regions in choices
+        }
         self._final = approximate.needs_held_out and saved is not None
         self._lock = threading.Lock()
 
-    def state(self) -> str:
-        return json.dumps([list(self._measured.items()), list(self._radii.items())])
+    def state(self) -> Array:
+        choices = [
+            (key, each.params, each.run, each.alone, each.regions.tolist())
+            for key, each in list(self._choices.items())
+            if each and each.regions is not None
+        ]
+        saved = list(self._measured.items()), list(self._radii.items()), choices
+        return np.frombuffer(json.dumps(saved).encode(), np.uint8)
+
+    def index_at(self, choice: OperatingPoint) -> Index[Points]:
+        if choice.regions is None:
+            return self.index.at(choice.params, choice.k)
+        return cast(RegionalIndex, self.index).adapted(choice.params, choice.regions)
 
     def measure_all(self) -> None:
         """Measures the whole curve now, for an index that is about to take in the held-out rows."""
         for k in self._anchors:
-            self._measure(k, None)
-            for sweep in self._approximate.sweeps(k):
+            for sweep in self.index.sweeps(k):
                 for params in sweep:
                     if self._measure(k, params).recall_bound >= _ENOUGH:
                         break
@@ -94,18 +106,37 @@ class RecallTuner:
 
     def choose(self, k: int, recall: float, must_gain: bool) -> OperatingPoint | None:
         """None where nothing meets the recall or, with `must_gain`, exact search is as quick."""
-        anchor = next((anchor for anchor in self._anchors if anchor >= k), None)
-        if anchor is None or recall > _ENOUGH or 8 * anchor > len(self._points):
+        place = bisect.bisect_left(self._anchors, k)
+        if place == len(self._anchors) or recall > _ENOUGH:
             return None
-        key = anchor, math.ceil(recall * 1000 - 1e-6) / 1000, must_gain
-        if key not in self._choices:
-            with acquired(self._lock):
-                self._choices[key] = self._cheapest(*key)
-        return self._choices[key]
+        key = self._anchors[place], math.ceil(recall * 1000 - 1e-6) / 1000, must_gain
+        try:
+            return self._choices[key]
+        except KeyError:
+            pass
+        with acquired(self._lock):
+            if key not in self._choices:
+                if len(self._choices) >= _MOST_CHOICES:
+                    self._choices.popitem()
+                self._choices[key] = self._tuned(*key) if 8 * key[0] <= self._count else None
+            return self._choices[key]
 
-    def _cheapest(self, k: int, recall: float, must_gain: bool) -> OperatingPoint | None:
-        best, seconds = None, 0.9 * self._measure(k, None).seconds if must_gain else math.inf
-        for sweep in self._approximate.sweeps(k):
+    def _tuned(self, k: int, recall: float, must_gain: bool) -> OperatingPoint | None:
+        if (params := self._cheapest(k, recall, must_gain)) is None:
+            return None
+        if self._regions is None:
+            return OperatingPoint(params, k, self._measure(k, params), 0.0, None, self._radii[k])
+        assert isinstance(self.index, RegionalIndex)
+        regions = self._regions.table(self.index, params, k, recall)
+        run = self._try(k, index := self.index.adapted(params, regions))
+        if must_gain and run.seconds >= self._exact_seconds(k):
+            return None
+        alone = self._trials.seconds_alone(index, k)
+        return OperatingPoint(params, k, run, alone, regions, ANY_RADIUS)
+
+    def _cheapest(self, k: int, recall: float, must_gain: bool) -> SearchParams | None:
+        best, seconds = None, 0.9 * self._exact_seconds(k) if must_gain else math.inf
+        for sweep in self.index.sweeps(k):
             if self._final:
                 sweep = [params for params in sweep if (k, *params) in self._measured]
 
@@ -121,50 +152,50 @@ class RecallTuner:
             if level < len(sweep):
                 run = self._measure(k, sweep[level])
                 if run.recall_bound >= recall and run.seconds < seconds:
-                    best, seconds = (
-                        OperatingPoint(sweep[level], k, run.recall, self._radii[k]),
-                        run.seconds,
-                    )
+                    best, seconds = sweep[level], run.seconds
         return best
 
-    def _measure(self, k: int, params: SearchParams | None) -> Measurement:
-        """With no parameters, of exact search."""
-        key = (k, *(params or ()))
-        if key not in self._measured:
-            if k not in self._truths:
-                self._truths[k] = self._search(k, None)[0]
-                radii = reaches(
-                    self._points.metric.operand[0], self._truths[k].distances[:, -1].copy()
-                )
-                low, high = np.quantile(radii, [_UNUSUAL / 2, 1 - _UNUSUAL]).tolist()
-                self._radii[k] = low, high
-            found, seconds = self._search(k, params)
-            if seconds < _BRIEF:
-                seconds = min(seconds, *(self._search(k, params)[1] for _ in range(2)))
-            each = recalls(found.distances, self._truths[k].distances)
-            # One more miss than was seen, so that a perfect score still carries a margin.
-            error = math.sqrt((each.var() + 1 / (len(each) * k * k)) / len(each))
-            # Dense and sparse regions differ most, so regions go by the k-th neighbour's distance.
-            ranked = each[self._truths[k].distances[:, -1].argsort()]
-            regions = np.array_split(ranked, max(len(each) // _REGION, 1))
-            worst = min(region.mean() for region in regions) + _REGION_SLACK * math.sqrt(
-                max(10 / k, 1)
-            )
-            bound = min(each.mean() - _STANDARD_ERRORS * error, worst)
-            self._measured[key] = Measurement(each.mean(), bound, seconds)
+    def _exact_seconds(self, k: int) -> float:
+        if (k,) not in self._measured:
+            self._truth(k)
+        return self._measured[k,].seconds
+
+    def _truth(self, k: int) -> Array:
+        """Each query's k-th distance, as a column."""
+        if k not in self._truths:
+            found, seconds = self._search(k, None)
+            self._measured.setdefault((k,), Measurement(1.0, 1.0, seconds))
+            self._truths[k] = found.distances[:, -1:].copy()
+            radii = self._trials.radii(found.distances[:, -1])
+            low, high = np.quantile(radii, [_UNUSUAL / 2, 1 - _UNUSUAL]).tolist()
+            self._radii[k] = low, high
+        return self._truths[k]
+
+    def _measure(self, k: int, params: SearchParams) -> Measurement:
+        if (key := (k, *params)) not in self._measured:
+            self._measured[key] = self._try(k, self.index.at(params, k))
         return self._measured[key]
 
-    def _fold(self, rows: Array) -> tuple[Points, Array]:
-        allowed = np.ones(len(self._points), np.bool_)
-        allowed[hidden_from(self._points, self._exact, rows)] = False
-        return self._points[rows].as_queries(), allowed
+    def _try(self, k: int, index: Index[Points]) -> Measurement:
+        truth, (found, seconds) = self._truth(k), self._search(k, index)
+        each, given_up = recalls(found.distances, truth), float((found.rows[:, 0] < 0).mean())
+        # One more miss than was seen, so that a perfect score still carries a margin.
+        error = math.sqrt((each.var() + 1 / (len(each) * k * k)) / len(each))
+        bound = each.mean() - _STANDARD_ERRORS * error
+        if self._regions is None:
+            # Dense and sparse regions differ most, so regions go by the k-th neighbour's distance.
+            ranked = np.array_split(each[truth[:, 0].argsort()], max(len(each) // _REGION, 1))
+            slack = _REGION_SLACK * math.sqrt(max(10 / k, 1))
+            bound = min(bound, min(region.mean() for region in ranked) + slack)
+        # A few queries share less of a pass over the points than a whole batch does.
+        seconds += math.sqrt(given_up) * self._exact_seconds(k)
+        return Measurement(each.mean(), bound, seconds, given_up)
 
-    def _search(self, k: int, params: SearchParams | None) -> tuple[SearchResult, float]:
-        points = self._points
-        if not self._folds:
-            count = math.ceil(len(points.held_out) / (_MOST_HIDDEN * len(points)))
-            count = 1 if self._approximate.needs_held_out else count
-            self._folds = list(map(self._fold, np.array_split(points.held_out, count)))
-        index, start = self._approximate.at(params, k) if params else None, time.perf_counter()
-        found = [search(points, self._exact, q, k, allowed, index) for q, allowed in self._folds]
-        return SearchResult.stack(found), time.perf_counter() - start
+    def _search(self, k: int, index: Index[Points] | None) -> tuple[SearchResult, float]:
+        """With no index, exactly."""
+
+        def run() -> tuple[SearchResult, float]:
+            return self._trials.attempt(index, k) if index else self._trials.truth(k)
+
+        found, seconds = run()
+        return found, seconds if seconds >= _BRIEF else min(seconds, run()[1])

@@ -9,6 +9,7 @@ import numpy as np
 
 from knnd.settings import Settings
 from knnd.values import Array
+from knnd_server.search.kernels import regions
 from knnd_server.search.points import Points, PointSet, frozen
 
 IndexState = dict[str, Array]
@@ -104,6 +105,8 @@ class Index[Queries: PointSet](ABC):
     """Whether one call already keeps all cores, or a whole device, busy."""
     prunes = False
     """Whether it fills only the room that it needs, so that a wide list costs nothing."""
+    fallback: "Index[Queries] | None" = None
+    """Of an approximate index: another, to try before exact search on the queries it gives up."""
 
     @property
     def overlapped(self) -> int:
@@ -154,7 +157,9 @@ class ApproximateIndex(ABC):
 
     @abstractmethod
     def at(self, params: SearchParams, k: int) -> Index[Points]:
-        """This index at fixed parameters. Its floors are infinite, so no search is widened."""
+        """This index at fixed parameters. Its floors prove nothing: a query that does not clear
+        its floor is one that it gives up on.
+        """
 
     @abstractmethod
     def state(self) -> IndexState: ...
@@ -165,6 +170,21 @@ class ApproximateIndex(ABC):
 
     def add_held_out(self, points: Points) -> None:  # noqa: B027
         """Takes in the rows that it was built without."""
+
+
+class RegionalIndex(ApproximateIndex):
+    """One whose effort can differ from region to region. It takes a masked row for absent."""
+
+    @abstractmethod
+    def members(self) -> tuple[Array, Array]:
+        """The rows in order of region, each from its centre outwards, and each region's count."""
+
+    @abstractmethod
+    def adapted(self, params: SearchParams, regions: Array) -> Index[Points]:
+        """As `at`, with a table that `kernels.regions` describes."""
+
+    def at(self, params: SearchParams, k: int) -> Index[Points]:
+        return self.adapted(params, regions.uniform(0))
 
 
 class PruningIndex(Index[Points]):

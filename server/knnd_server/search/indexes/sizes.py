@@ -9,6 +9,8 @@ ALWAYS_BOXES, EVER_BOXES, MAX_NORM_BOXES = 5, 20, 128  # dimensions
 LEAST_TUNED = 2048  # points; fewer cannot spare queries, and are quick to search exactly
 PCA_SAMPLE = 16_384
 FAISS_SAMPLE = 4096
+GRAPH_DEGREE = 32
+LEAST_GRAPH_POINTS, LEAST_GRAPH_VALUES = 100_000, 1 << 24
 
 
 def ivf_lists(count: int, spec: IndexSpec) -> int:

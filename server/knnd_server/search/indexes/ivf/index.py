@@ -18,6 +18,7 @@ from knnd_server.search.indexes.ivf.kernels.scan import joined, scan
 from knnd_server.search.indexes.ivf.kernels.tiles import Tiles
 from knnd_server.search.indexes.ivf.pca import blocks_for
 from knnd_server.search.indexes.sizes import ivf_lists
+from knnd_server.search.kernels.regions import uniform
 from knnd_server.search.points import Points, Scaler
 from knnd_server.search.threads import POOL
 from knnd_server.workspace import granted
@@ -26,7 +27,7 @@ _WORTH_FILTERING = 128  # queries
 _MOST_TO_CENTROIDS = 1 << 23  # distances, for all the queries of a call
 _WORTH_A_THREAD = 120e-6  # seconds of one query's work
 _LARGE_BYTES = 4 << 20
-_ALONE = np.empty(0, np.int64)
+_ALONE, _ALIKE = np.empty(0, np.int64), uniform(0)
 # Each sweep scales the tails and the quantisation errors by a fraction, and multiplies the blocks
 # that hold a share of the variance: at least the centroids' share. Its levels probe lists within a
 # larger and larger margin of the best, trading speed for recall.
@@ -40,27 +41,32 @@ _SWEEPS = (
 _MARGINS = np.geomspace(0.06, 1.8, 64).round(4).tolist()
 
 
-class IvfScanIndex(base.PruningIndex, base.ApproximateIndex):
+class IvfScanIndex(base.PruningIndex, base.RegionalIndex):
     """Approximate search is the same scan, with each term of its bound scaled down."""
 
     values_per_second = 3e10
 
     def __init__(self, points: Points, spec: IndexSpec, saved: IndexState | None) -> None:
         if saved is None:
-            self._scaler = points.scaler
+            self.scaler = points.scaler
             nlist = ivf_lists(len(points), spec)
-            self.tiles, self._matrices, self._basis_shares = build_tiles(points, nlist)
+            self.tiles, self.matrices, self._basis_shares = build_tiles(points, nlist)
         else:
-            self._scaler = Scaler(np.array(saved["centre"]), saved["scale"].item())
+            self.scaler = Scaler(np.array(saved["centre"]), saved["scale"].item())
             fields = (saved[name] for name in Tiles._fields)
             self.tiles = Tiles(*(a if a.ndim else a.item() for a in fields))  # type: ignore[arg-type]
-            self._matrices = Matrices(*(saved[name] for name in Matrices._fields))
+            self.matrices = Matrices(*(saved[name] for name in Matrices._fields))
             self._basis_shares = saved["shares"]
         self.max_batch = min(8192, _MOST_TO_CENTROIDS // len(self.tiles.radii))
         self._exact: SearchParams = math.inf, 1.0, 1.0, len(self.tiles.edges) - 1
         self._large = self.tiles.codes.nbytes > _LARGE_BYTES
         self._seconds: dict[SearchParams, float] = {}
         """What one query has lately taken, over all threads."""
+
+    @property
+    def operand(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """As kernels take it."""
+        return tuple(self.tiles), tuple(self.matrices)
 
     def candidates(
         self,
@@ -70,17 +76,18 @@ class IvfScanIndex(base.PruningIndex, base.ApproximateIndex):
         allowed: Array,
         radii: Array = base.ANY_DISTANCE,
         params: SearchParams = (),
+        regions: Array = _ALIKE,
     ) -> Candidates:
-        fields, params = (tuple(self.tiles), tuple(self._matrices)), params or self._exact
-        given = fields, params, self._scaler.operand, queries.operand, k, width, allowed
+        params, scaler = params or self._exact, self.scaler.operand
+        given = self.operand, params, regions, scaler, queries.operand, k, width, allowed
         if self._large and len(queries.values) == 1:
             rows, bounds, floors, order, least = self._scan_one(given, radii)
         else:
             rows, bounds, floors, order, least = scan(*given, radii, _ALONE)
-        return Candidates(rows, floors, 1 / self._scaler.scale, bounds, order, least)
+        return Candidates(rows, floors, 1 / self.scaler.scale, bounds, order, least)
 
     def _scan_one(
-        self, given: tuple[Any, Any, Any, Any, int, int, Array], radii: Array
+        self, given: tuple[Any, Any, Array, Any, Any, int, int, Array], radii: Array
     ) -> tuple[Array, ...]:
         """One query waits on memory, so threads share its lists where such queries take long."""
         seconds, start = self._seconds.get(given[1], 0.0), time.perf_counter()
@@ -102,7 +109,7 @@ class IvfScanIndex(base.PruningIndex, base.ApproximateIndex):
         self, queries: Points, k: int, width: int, allowed: Array, radii: Array
     ) -> Candidates:
         with np.errstate(over="ignore"):
-            return self.candidates(queries, k, width, allowed, radii * self._scaler.scale)
+            return self.candidates(queries, k, width, allowed, radii * self.scaler.scale)
 
     def filtered(self, allowed: Array, passing: int, queries: int) -> Self | None:
         row_bytes = self.tiles.codes.nbytes // self.tiles.rows.size + 96
@@ -117,11 +124,16 @@ class IvfScanIndex(base.PruningIndex, base.ApproximateIndex):
         fixed = ((*rest, blocks_for(self._basis_shares, variance)) for *rest, variance in _SWEEPS)
         return [[(margin, *rest) for margin in _MARGINS] for rest in fixed]
 
-    def at(self, params: SearchParams, k: int) -> base.Index[Points]:
-        return _AtParams(self, params)
+    def members(self) -> tuple[Array, Array]:
+        tiles, filled = self.tiles, self.tiles.rows >= 0
+        before = np.append(0, filled.sum(axis=1).cumsum())
+        return tiles.rows[filled], np.diff(before[tiles.first_tiles[tiles.first_bands]])
+
+    def adapted(self, params: SearchParams, regions: Array) -> base.Index[Points]:
+        return _AtParams(self, params, regions)
 
     def state(self) -> IndexState:
-        fields = self.tiles._asdict() | self._matrices._asdict() | vars(self._scaler)
+        fields = self.tiles._asdict() | self.matrices._asdict() | vars(self.scaler)
         fields["shares"] = self._basis_shares
         return {name: np.asarray(value) for name, value in fields.items()}
 
@@ -130,6 +142,7 @@ class IvfScanIndex(base.PruningIndex, base.ApproximateIndex):
 class _AtParams(base.Index[Points]):
     index: IvfScanIndex
     params: SearchParams
+    regions: Array
     values_per_second = IvfScanIndex.values_per_second
 
     def __post_init__(self) -> None:
@@ -139,4 +152,5 @@ class _AtParams(base.Index[Points]):
         return 6 * k + 100
 
     def candidates(self, queries: Points, k: int, width: int, allowed: Array) -> Candidates:
-        return self.index.candidates(queries, k, width, allowed, base.ANY_DISTANCE, self.params)
+        tuned = self.params, self.regions
+        return self.index.candidates(queries, k, width, allowed, base.ANY_DISTANCE, *tuned)

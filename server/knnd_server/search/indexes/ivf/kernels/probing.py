@@ -15,6 +15,7 @@ from numba.extending import intrinsic
 
 from knnd.values import Array
 from knnd_server.search.indexes.ivf.kernels import sq8
+from knnd_server.search.indexes.ivf.kernels.queries import ScanParams
 from knnd_server.search.indexes.ivf.kernels.tiles import TILE
 from knnd_server.search.kernels.jit import inlined, inner, relaxed
 from knnd_server.search.kernels.simd import F32, I64, Emitter, emitted, vector
@@ -22,6 +23,8 @@ from knnd_server.search.kernels.simd import F32, I64, Emitter, emitted, vector
 _SPREAD_WEIGHT = 0.3
 _USUAL = 1.3  # spreads from the nearest centroid; a query that is farther out gets more margin
 _EXTRA_MARGIN = 0.15  # for each spread farther, up to two
+BEST_SCORE, MARGIN, TAILS = range(3)
+"""The words of a query's rule."""
 
 
 @relaxed
@@ -33,11 +36,15 @@ def _best_score(to_centroids: Array, spreads: Array) -> float:
 
 
 @inner
-def set_rule(rule: Array, margin: float, to_centroids: Array, spreads: Array, home: int) -> None:
-    """Writes a query's best score and its own margin."""
+def set_rule(
+    rule: Array, params: ScanParams, effort: float, to_centroids: Array, spreads: Array, home: int
+) -> None:
+    """Each step of its region's effort widens a query's margin, and trusts its tails less."""
     out = math.sqrt(max(to_centroids[home], 0.0)) / (spreads[home] + 1e-30)
-    rule[0] = min(_best_score(to_centroids, spreads), 1e37)
-    rule[1] = margin + _EXTRA_MARGIN * min(max(out - _USUAL, 0.0), 2.0)
+    rule[BEST_SCORE] = min(_best_score(to_centroids, spreads), 1e37)
+    margin = params.margin * (1 + 0.1 * effort) + 0.02 * effort * (1 + effort)
+    rule[MARGIN] = margin + _EXTRA_MARGIN * min(max(out - _USUAL, 0.0), 2.0)
+    rule[TAILS] = 1 - (1 - params.tails) * max(1 - 0.05 * effort * (1 + effort), 0.0)
 
 
 @inlined
@@ -45,7 +52,8 @@ def terms(rules: Array, q: int, radius: Any) -> tuple[Any, Any, Any, Any]:
     """For `reached`. With no rules, the test is the exact one."""
     if len(rules) == 0:
         return radius * radius, np.float32(2) * radius, np.float32(1), radius * radius
-    return rules[q, 0], rules[q, 1] * radius, np.float32(-_SPREAD_WEIGHT), radius * radius
+    best, margin = rules[q, BEST_SCORE], rules[q, MARGIN]
+    return best, margin * radius, np.float32(-_SPREAD_WEIGHT), radius * radius
 
 
 def _test(lanes: int) -> Any:
@@ -70,6 +78,14 @@ def _test(lanes: int) -> Any:
 
 
 reached, reaches_one = _test(TILE), _test(1)
+
+
+@inlined
+def open_tails(record: Array, edges: Array, blocks: int, fraction: Any) -> None:
+    """Before a query has a radius."""
+    for block in range(blocks):
+        start = sq8.block_start(edges, block)
+        record[start + sq8.TAIL] = fraction * record[start + sq8.WHOLE_TAIL]
 
 
 @inlined

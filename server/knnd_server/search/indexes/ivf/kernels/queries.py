@@ -92,7 +92,6 @@ def _encode(tiles: Tiles, params: ScanParams, row: Array, square: float, record:
     for block in range(params.blocks):
         start = sq8.block_start(edges, block)
         record[start + sq8.WHOLE_TAIL] = record[start + sq8.TAIL]
-        record[start + sq8.TAIL] *= params.tails
 
 
 @inner

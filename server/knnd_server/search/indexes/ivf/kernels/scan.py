@@ -16,7 +16,7 @@ from knnd_server.search.indexes.ivf.kernels.queries import (
     prepare,
 )
 from knnd_server.search.indexes.ivf.kernels.tiles import TILE, Term, Tiles
-from knnd_server.search.kernels import shortlists
+from knnd_server.search.kernels import regions, shortlists
 from knnd_server.search.kernels.jit import inlined, inner, kernel
 from knnd_server.search.kernels.matmul import aligned_matrix
 from knnd_server.search.kernels.scaling import FAR
@@ -55,11 +55,10 @@ def _probe(
     queries: Queries,
     allowed: Array,
     best: shortlists.Shortlists,
-    scratch: tuple[Array, Array, Array, Array],
+    work: tuple[Array, Array, Array, Array, Array],
 ) -> None:
-    (entering, live, sums, masks), records = scratch, queries.records
-    fraction, tails = np.float32(params.errors), np.float32(params.tails)
-    blocks, depth = params.blocks, 1
+    (rules, entering, live, sums, masks), records = work, queries.records
+    fraction, blocks, depth = np.float32(params.errors), params.blocks, 1
     last_tail = sq8.block_start(tiles.edges, blocks - 1) + sq8.TAIL
     for first in range(0, len(visitors), _VISITORS):
         group = visitors[first : min(first + _VISITORS, len(visitors))]
@@ -92,7 +91,8 @@ def _probe(
                     query = record, len(record), record[last_tail], best.radii[q]
                     mask = prune.bound_distances(points, query, best.offered)
                     shortlists.offer(best, q, rows, mask, allowed)
-                    if tails < 1:
+                    if len(rules):
+                        tails = rules[q, probing.TAILS]
                         probing.set_tails(record, tiles.edges, blocks - 1, tails, best.radii[q])
                     _set_limit(record, best.radii[q], error, length)
 
@@ -109,13 +109,15 @@ def _take(claims: Array, list_no: int, shared: Array, own: Array) -> bool:
 
 
 @inner
-def _least_trusted(tiles: Tiles, params: ScanParams, record: Array, spread: float) -> float:
+def least_trusted(
+    tiles: Tiles, params: ScanParams, tails: float, record: Array, spread: float
+) -> float:
     """Approximate search passes over most of the last tail and of the quantisation error. That is
     sound only while the neighbours are farther than this.
     """
     tail = record[sq8.block_start(tiles.edges, params.blocks - 1) + sq8.WHOLE_TAIL]
     noise = record[prune.ERROR] / params.errors * spread / math.sqrt(tiles.dimensions)
-    return math.sqrt(max(2 * (1 - params.tails) * tail * tail, 40 * noise))
+    return math.sqrt(max(2 * (1 - tails) * tail * tail, 40 * noise))
 
 
 @kernel
@@ -139,6 +141,7 @@ def _group_by_list(wanted: Array, nlist: int) -> tuple[Array, Array]:
 def scan(
     fields: tuple[tuple[Any, ...], tuple[Any, ...]],
     fractions: tuple[Any, ...],
+    tuned: Array,
     scaler: tuple[Array, float],
     batch: tuple[Array, Array],
     k: int,
@@ -150,8 +153,9 @@ def scan(
     """Up to `width` candidates a query, their lower bounds, a floor under all the rest, the queries
     in order of nearest list, and `Candidates.least`.
 
-    `radii`, unless empty, is how far each query need look. Threads that share one query share its
-    radius through it, and `claims`, which has a zero for each list.
+    `tuned` has a row for each list, as `regions` describes. `radii`, unless empty, is how far each
+    query need look. Threads that share one query share its radius through it, and `claims`, which
+    has a zero for each list.
     """
     # Plain tuples, since numba takes much longer to recognise named ones on each call.
     tiles, matrices, params = Tiles(*fields[0]), Matrices(*fields[1]), ScanParams(*fractions)
@@ -163,14 +167,20 @@ def scan(
             best.radii[q] = radii[q] * (1 + 1e-6) + 1e-15  # so that the floor clears it
     exact = params.margin == np.inf
     sizes = tiles.radii if exact else tiles.spreads
-    rules, least = np.empty((0 if exact else count, 2), np.float32), np.empty(0 if exact else count)
+    rules, least = np.empty((0 if exact else count, 3), np.float32), np.empty(0 if exact else count)
     for q in range(len(rules)):
-        home = min(queries.nearest[q, 0], nlist - 1)
-        probing.set_rule(rules[q], params.margin, queries.to_centroids[q], sizes, home)
-        least[q] = _least_trusted(tiles, params, queries.records[q], sizes[home])
+        home, record = min(queries.nearest[q, 0], nlist - 1), queries.records[q]
+        effort, nearest, farthest = regions.of_list(tuned, home)
+        probing.set_rule(rules[q], params, effort, queries.to_centroids[q], sizes, home)
+        tails = rules[q, probing.TAILS]
+        probing.open_tails(record, tiles.edges, params.blocks, tails)
+        least[q] = least_trusted(tiles, params, np.float64(tails), record, sizes[home])
+        least[q] = max(least[q], nearest * scaler[1])
+        if farthest == 0:  # it will be searched again, so it need find nothing
+            best.radii[q] = 0.0
     room = min(count, _VISITORS) + 1
     entering, live = np.empty(room, np.uint32), np.empty(room, np.uint32)
-    scratch = entering, live, aligned_matrix(room, TILE), np.empty(room + prune.RUN, np.int16)
+    work = rules, entering, live, aligned_matrix(room, TILE), np.empty(room + prune.RUN, np.int16)
     visitors = np.empty(count, np.uint32)
     asking = np.empty(count, np.uint32)
     masks = np.empty(count, np.int64)
@@ -188,7 +198,7 @@ def scan(
                 terms = probing.terms(rules, q, best.radii[q])
                 size += probing.reaches_one(queries.to_centroids[q], sizes, list_no, terms)
             if size and (len(claims) == 0 or _take(claims, list_no, radii, best.radii)):
-                _probe(tiles, params, list_no, visitors[:size], queries, allowed, best, scratch)
+                _probe(tiles, params, list_no, visitors[:size], queries, allowed, best, work)
 
     # Then all that it still reaches.
     for first in range(0, nlist, TILE):
@@ -206,12 +216,13 @@ def scan(
                 going += np.uint64(masks[at] >> lane & 1)
             list_no = first + lane
             if len(claims) == 0 or _take(claims, list_no, radii, best.radii):
-                _probe(tiles, params, list_no, visitors[:going], queries, allowed, best, scratch)
+                _probe(tiles, params, list_no, visitors[:going], queries, allowed, best, work)
 
     for q in range(count):
         shortlists.close(best, q)
         if not exact:  # what it left out is given up, unless that was for want of room
-            best.floors[q] = 0.0 if shortlists.crowded(best, q) else np.inf
+            farthest = regions.of_list(tuned, queries.nearest[q, 0])[regions.FARTHEST]
+            best.floors[q] = 0.0 if shortlists.crowded(best, q) else farthest * scaler[1]
     return best.rows, best.lowers, best.floors, order, least
 
 
