@@ -13,18 +13,24 @@ from benchmarks.harness import Table, race, timed
 from benchmarks.table_sets import split_table
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-CALLERS, ASKED = 32, 1024
+CALLERS, ASKED, FITTED = 32, 512, 2500
+
+
+def accuracy(train, test, target, table):
+    with knnd.embedded() as client:
+        model = client.fit("m", train, labels=target, embed=EMBEDDER, k=10)
+        table.row("accuracy with k=10", f"{model.evaluate(test).accuracy:.1%}")
 
 
 def fitting(train, test, target, table):
     from sentence_transformers import SentenceTransformer
 
+    train = train.sample(FITTED, random_state=0)
     embedder, texts = SentenceTransformer(EMBEDDER), train["text"].tolist()
     with knnd.embedded() as client:
         fit = functools.partial(client.fit, "m", labels=target, embed=EMBEDDER, k=10, replace=True)
         fit(train[::10])
-        seconds, found = race({"fit": lambda: fit(train), "own": lambda: embedder.encode(texts)}, 2)
-        table.row("accuracy with k=10", f"{found['fit'].evaluate(test).accuracy:.1%}")
+        seconds, _ = race({"fit": lambda: fit(train), "own": lambda: embedder.encode(texts)}, 2)
     table.row("fitting; the embedder alone, s", f"{seconds['fit']:.1f}; {seconds['own']:.1f}")
 
 
@@ -37,7 +43,7 @@ def serving(train, test, target, table):
         knnd.connect(address, merge=False) as unmerged,
         ThreadPoolExecutor(CALLERS) as pool,
     ):
-        client.fit("m", train, labels=target, embed=EMBEDDER, k=10)
+        client.fit("m", train.sample(FITTED, random_state=0), labels=target, embed=EMBEDDER, k=10)
 
         def ask(through):
             model = through.model("m")
@@ -74,7 +80,7 @@ def beside_columns(arrays, table):
         "three numbers and two categories": {
             **{f"x{at}": random.normal(size=len(vectors)) for at in range(3)},
             "kind": random.choice(list("abcd"), len(vectors)),
-            "shop": random.integers(30, size=len(vectors)).astype(str).astype(object) + " road",
+            "shop": random.choice([f"shop {n}" for n in range(30)], len(vectors)),
         },
         "five columns that seldom differ": {
             f"x{at}": np.where(random.random(len(vectors)) < 0.001, "rare", "usual")
@@ -100,7 +106,7 @@ def beside_columns(arrays, table):
 
 
 def main():
-    parts = {"fitting": fitting, "serving": serving, "noise": beside_noise}
+    parts = {"accuracy": accuracy, "fitting": fitting, "serving": serving, "noise": beside_noise}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", type=Path, help="holds the banking77 files")
     parser.add_argument("arrays", type=Path, help="holds goemotions.npz")

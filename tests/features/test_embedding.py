@@ -31,7 +31,9 @@ def batches(monkeypatch):
 def test_distances_are_those_of_the_models_own_vectors(client):
     model = client.fit("m", TEXTS, labels=LABELS, embed=MINILM, k=1)
     assert model.predict(ASKED).tolist() == LABELS
-    vectors = embedders.embedder(MINILM)._model.encode(TEXTS + ASKED)
+    from sentence_transformers import SentenceTransformer
+
+    vectors = SentenceTransformer(MINILM).encode(TEXTS + ASKED)
     true = oracle.distances(vectors[:3], vectors[3:], "cosine")
     np.testing.assert_allclose(model.neighbors(ASKED, k=3).distances, np.sort(true), atol=1e-5)
     assert model.get().points.tolist() == TEXTS and model.info().form == "text"
@@ -39,7 +41,7 @@ def test_distances_are_those_of_the_models_own_vectors(client):
 
 
 def test_each_text_is_embedded_once_and_a_restart_embeds_nothing(tmp_path, batches):
-    table = {"body": TEXTS * 4, "amount": [0.5] * 12, "kind": LABELS * 4}
+    table = {"body": TEXTS * 9, "amount": [0.5] * 27, "kind": LABELS * 9}
     with knnd.embedded(tmp_path) as client:
         model = client.fit("m", table, labels="kind", embed=MINILM, tune=True)
         model.upsert({"body": ["I forgot my PIN"], "amount": [0.5], "kind": ["pin"]})

@@ -4,8 +4,9 @@ import hashlib
 import importlib.util
 import itertools
 import os
+import platform
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,9 @@ from knnd_server.search import POOL
 from knnd_server.search.indexes.gpu import devices
 
 _SMALL = 16  # texts; concurrent calls of up to this many share a batch
-_BATCH = {"cpu": 64, "cuda": 256}
-_BATCH_CHARACTERS = {"cpu": 1 << 13, "cuda": 1 << 17}  # with padding; this bounds its memory
+# For each device, in tokens: the most in a batch, and how many cost as much as one more batch does.
+_BATCH_TOKENS, _OVERHEAD_TOKENS = {"cpu": 1024, "cuda": 32_768}, {"cpu": 80, "cuda": 4096}
+_SORTED_TOGETHER = 8192  # texts
 _TOKEN_CHARACTERS = 32  # more than any token has, so a text cut at this many a token loses nothing
 
 _loading = threading.Lock()
@@ -69,10 +71,45 @@ def _open(name: str, revision: str, device: str) -> tuple[Any, str]:
         device=device,
         revision=pinned,
         trust_remote_code=False,
-        local_files_only=False,
         model_kwargs={"use_safetensors": True},
     )
-    return model, found
+    return model.eval(), found
+
+
+def _batches(lengths: list[int], device: str) -> Iterator[Array]:
+    """Texts of like length, since a batch is padded to its longest.
+
+    One ends where its padding would cost more than another batch.
+    """
+    order, first = np.argsort(lengths, kind="stable")[::-1], 0
+    ordered = np.array(lengths)[order]
+    while first < len(order):
+        room = ordered[first : first + max(_BATCH_TOKENS[device] // max(ordered[first], 1), 1)]
+        padding = np.cumsum(room[0] - room)
+        last = first + int(padding.searchsorted(_OVERHEAD_TOKENS[device], side="right"))
+        yield order[first:last]
+        first = last
+
+
+def _prepare_for_cpu(model: Any) -> None:
+    """Linear layers go to oneDNN with their weights packed once, as torch's compiler has them.
+
+    That is about twice as fast as MKL on AMD's CPUs, and in float32 still.
+    """
+    import torch
+
+    torch.set_num_threads(min(torch.get_num_threads(), POOL.size))
+    # OpenMP's threads do not survive a fork, and a child would wait for them for good.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+    onednn = torch.ops.mkldnn
+    if platform.machine() != "x86_64" or not hasattr(onednn, "_reorder_linear_weight"):
+        return
+    for layer in model.float().modules():
+        if type(layer) is torch.nn.Linear:
+            packed = onednn._reorder_linear_weight(layer.weight.detach(), 128)
+            layer.forward = lambda rows, weights=packed, bias=layer.bias: onednn._linear_pointwise(  # type: ignore[method-assign,assignment,misc]
+                rows, weights, bias, "none", [], ""
+            )
 
 
 class Embedder:
@@ -93,33 +130,42 @@ class Embedder:
                 f"the embedder {show(name)} is not on the server, or could not be downloaded or "
                 f"loaded: {cause}"
             ) from None
-        import torch
-
-        torch.set_num_threads(min(torch.get_num_threads(), POOL.size))
-        # OpenMP's threads do not survive a fork, and a child would wait for them for good.
-        os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
-        self._longest = _TOKEN_CHARACTERS * (self._model.max_seq_length or 8192)
+        if self._device == "cpu":
+            _prepare_for_cpu(self._model)
+        self._most_tokens = int(min(self._model.max_seq_length or 8192, 1 << 20))
         self._running = threading.Lock()
         self._small: Batcher[None, list[str], Array] = Batcher(self._together)
         self.width = self._run([""]).shape[1]
 
     def _run(self, texts: list[str]) -> Array:
-        with acquired(self._running):  # one batch takes every core, and tokenizers are not shared
-            vectors = self._model.encode(
-                texts, batch_size=len(texts), normalize_embeddings=True, show_progress_bar=False
-            )
-        return np.asarray(vectors, np.float32)
+        """As the model's `encode` for one batch, without the checks that it repeats each time."""
+        import torch
+        from sentence_transformers.util import batch_to_device
+
+        model = self._model
+        # One batch takes every core, and a tokenizer cannot be shared.
+        with acquired(self._running), torch.inference_mode():
+            tokens = model.preprocess(texts, prompt=model.prompts.get(model.default_prompt_name))
+            vectors = model(batch_to_device(tokens, self._device))["sentence_embedding"]
+            vectors = vectors[:, : model.truncate_dim].float()
+            return np.asarray(torch.nn.functional.normalize(vectors).cpu())
+
+    def _lengths(self, texts: list[str]) -> list[int]:
+        """In tokens. Static embeddings have another kind of tokenizer, and no padding to spare."""
+        if len(texts) == 1 or not callable(tokenizer := self._model.tokenizer):
+            return [1] * len(texts)
+        with acquired(self._running):
+            found = tokenizer(texts, truncation=True, max_length=self._most_tokens)
+        return list(map(len, found["input_ids"]))
 
     def _by_length(self, texts: list[str]) -> Array:
-        """Texts of like length share a batch, so that little is padding."""
-        texts = [text[: self._longest] for text in texts]
-        order = sorted(range(len(texts)), key=lambda at: -len(texts[at]))
-        vectors, first = np.empty((len(texts), self.width), np.float32), 0
-        while first < len(order):
-            check_cancelled()
-            count = _BATCH_CHARACTERS[self._device] // max(len(texts[order[first]]), 1)
-            rows = order[first : first + min(max(count, 4), _BATCH[self._device])]
-            vectors[rows], first = self._run([texts[at] for at in rows]), first + len(rows)
+        vectors = np.empty((len(texts), self.width), np.float32)
+        for start in range(0, len(texts), _SORTED_TOGETHER):
+            cut = _TOKEN_CHARACTERS * self._most_tokens
+            some = [text[:cut] for text in texts[start : start + _SORTED_TOGETHER]]
+            for rows in _batches(self._lengths(some), self._device):
+                check_cancelled()
+                vectors[start + rows] = self._run([some[at] for at in rows])
         return vectors
 
     def _together(self, _: None, calls: list[list[str]]) -> list[Array]:
