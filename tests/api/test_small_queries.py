@@ -186,6 +186,16 @@ def test_only_what_is_known_to_be_brief_runs_on_the_loop(remote, searches, monke
     assert not any(runs(one))
 
 
+def test_one_slow_query_leaves_its_like_brief_and_several_do_not(client):
+    client.fit("m", LINE)
+    version, timed = client._transport.catalog.get("m").version, brief.BriefQueries()
+    known = []
+    for seconds in (0.001, 1, 0.001, 1, 1, 1, 0.001):
+        timed.record("key", version, 1, seconds)
+        known.append(timed.seconds("key", version, 1) is not None)
+    assert known == [True] * 5 + [False, True]
+
+
 def test_a_query_that_would_block_moves_to_a_thread(server, remote, searches):
     model = remote.fit("m", LINE, targets=LINE[:, 0], k=1)
     eventually(lambda: on_loop(searches, lambda: model.predict([[1]])))

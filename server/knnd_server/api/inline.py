@@ -11,7 +11,7 @@ from knnd_server.service.queries import Queries
 
 MAX_INLINE_BYTES = 1 << 16
 """A longer request is decoded on a thread."""
-_TURN_SECONDS = 0.01  # of expected work in one turn of the loop; the rest goes to threads
+_TURN_SECONDS = 0.02  # of expected work in one turn of the loop; the rest goes to threads
 
 
 class InlineQueries:

@@ -11,6 +11,7 @@ from knnd_server.models.version import Version
 
 _BRIEF_SECONDS = 0.003  # of CPU time
 _MOST_VALUES = 1 << 27  # stored values x rows: about 10 ms, if nothing can be pruned
+_MOST_RISE = 1.5  # of an estimate, at one query
 _REMEMBERED = 4096
 
 
@@ -20,14 +21,15 @@ class BriefQueries:
         self._timed: dict[Hashable, tuple[weakref.ref[Version], int, float]] = {}
 
     def record(self, key: Hashable, version: Version, rows: int, seconds: float) -> None:
-        known = self._timed.get(key)
+        known, each = self._timed.get(key), seconds / rows
         if known and known[0]() is version:
-            values = known[1]
+            # One slow query, or one with cold caches, must not send all that follow to threads.
+            values, each = known[1], min(each, _MOST_RISE * known[2])
         else:
             values = sum(part.segment.points.size for part in version.parts)
             if len(self._timed) >= _REMEMBERED:
                 self._timed.clear()
-        self._timed[key] = weakref.ref(version), values, seconds / rows
+        self._timed[key] = weakref.ref(version), values, each
 
     def forget(self, key: Hashable) -> None:
         self._timed.pop(key, None)

@@ -116,9 +116,7 @@ class Queries:
         self, key: Hashable, requests: list[QueryRequest]
     ) -> list[QueryResponse | None]:
         version = self._catalog.get(requests[0].model).version
-        # CPU time leaves out waiting, of which the loop does none, but takes a system call to read.
-        clock = time.perf_counter if THIS_THREAD.forbidden else time.thread_time
-        THIS_THREAD.blocked, start = False, clock()
+        THIS_THREAD.blocked, start = False, time.thread_time()
         answers: list[QueryResponse | None] = [None] * len(requests)
         if len(requests) == 1:
             answers = [self._answer(requests[0])]
@@ -127,5 +125,5 @@ class Queries:
                 answers = merging.together(requests, self._answer)
         if answers[0] is not None and not THIS_THREAD.blocked:
             rows = sum(count_rows(each.points) for each in requests if each.points is not None)
-            self._brief.record(key, version, rows, clock() - start)
+            self._brief.record(key, version, rows, time.thread_time() - start)
         return answers
