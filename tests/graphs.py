@@ -13,5 +13,6 @@ def always(monkeypatch):
     monkeypatch.setattr(footprint, "of_graph", of_graph)
     monkeypatch.setattr(recall_tuning.RecallTuner, "_exact_seconds", lambda *_: 10.0)
     monkeypatch.setattr(small_batches, "_WORTH_A_GRAPH", 0)
+    monkeypatch.setattr(small_batches, "_MOST_QUERIES", 4096)
     monkeypatch.setattr(small_batches, "_most_queries", lambda *_: 4096)
     monkeypatch.setattr(build, "_MOST_SECONDS", 1)

@@ -107,4 +107,4 @@ def test_the_graph_serves_as_many_queries_as_it_is_the_quicker_for():
         return small_batches._most_queries(*points, 1000)
 
     assert most(scan=(8, 1), graph=(2, 4)) == pytest.approx(1000**0.5)
-    assert most(scan=(8, 5), graph=(2, 4)) > 1000 and most(scan=(2, 5), graph=(3, 4)) == 0
+    assert most(scan=(8, 5), graph=(2, 4)) == 1000 and most(scan=(2, 5), graph=(3, 4)) == 0

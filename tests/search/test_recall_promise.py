@@ -128,7 +128,7 @@ def test_shifts_scales_filters_growth_and_deletes(client, turn, apart, walked, m
 
 
 @pytest.mark.parametrize("batch", [1, 500])
-@pytest.mark.parametrize("index", ["faiss-ivf", "faiss-lsh"])
+@pytest.mark.parametrize("index", ["faiss-ivf", "faiss-lsh", "faiss-hnsw"])
 def test_effort_rises_while_live_recall_falls_short_and_eases_later(
     client, index, batch, caplog, monkeypatch
 ):
@@ -138,7 +138,7 @@ def test_effort_rises_while_live_recall_falls_short_and_eases_later(
     points, usual = both[:6000], both[6000:]
     model = client.fit("m", points, k=K, recall=0.9, index=index)
     # As near to their neighbours as the usual ones are, so that only their recall gives them away.
-    drifted = random.normal(size=(500, 48)) * 0.33 * (np.arange(48) > 24)
+    drifted = random.normal(size=(500, 48)) * 0.42 * (np.arange(48) > 24)
     for first in range(0, 2000, batch):
         model.neighbors(drifted[first % 500 :][:batch])
     assert "fall short of recall 0.9" in caplog.text

@@ -25,6 +25,7 @@ _UNUSUAL = 0.004  # of the tuning queries; real ones with a longer radius are se
 _REGION = 100  # queries
 _REGION_SLACK = 0.02  # how far the worst region may fall short, for ten neighbours or more
 _ENOUGH = 0.9985  # as near to 1 as this many queries can show
+_GAIN = 0.9
 _MOST_CHOICES = 64
 
 
@@ -135,7 +136,8 @@ class RecallTuner:
         return OperatingPoint(params, k, run, alone, regions, ANY_RADIUS)
 
     def _cheapest(self, k: int, recall: float, must_gain: bool) -> SearchParams | None:
-        best, seconds = None, 0.9 * self._exact_seconds(k) if must_gain else math.inf
+        """A later sweep does more for each candidate, so it must gain more than timing's noise."""
+        best, seconds = None, self._exact_seconds(k) if must_gain else math.inf
         for sweep in self.index.sweeps(k):
             if self._final:
                 sweep = [params for params in sweep if (k, *params) in self._measured]
@@ -151,7 +153,7 @@ class RecallTuner:
             level = bisect.bisect_left(sweep, True, low, high, key=settled)
             if level < len(sweep):
                 run = self._measure(k, sweep[level])
-                if run.recall_bound >= recall and run.seconds < seconds:
+                if run.recall_bound >= recall and run.seconds < _GAIN * seconds:
                     best, seconds = sweep[level], run.seconds
         return best
 

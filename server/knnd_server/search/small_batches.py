@@ -13,7 +13,7 @@ from knnd_server.search.recall_tuning import OperatingPoint, RecallTuner
 from knnd_server.search.region_tuning import RegionTuner
 
 _WORTH_A_GRAPH = 80e-6  # seconds that the scan takes for one query
-_MOST_QUERIES = 4096
+_MOST_QUERIES = 1000  # as many as are timed together
 
 
 def _most_queries(scan: OperatingPoint, graph: OperatingPoint, tried: int) -> float:
@@ -26,7 +26,7 @@ def _most_queries(scan: OperatingPoint, graph: OperatingPoint, tried: int) -> fl
     together = scan.run.seconds / graph.run.seconds
     if alone <= 1:
         return 0
-    return float(tried ** min(math.log(alone) / math.log(max(alone / together, 1.001)), 2))
+    return float(tried ** min(math.log(alone) / math.log(max(alone / together, 1.001)), 1))
 
 
 class SmallBatches:
