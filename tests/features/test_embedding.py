@@ -60,18 +60,24 @@ def test_each_text_is_embedded_once_and_a_restart_embeds_nothing(tmp_path, batch
         ]
 
 
-def test_a_server_loads_only_what_it_is_told_to(serve, tmp_path):
+def test_a_server_loads_only_what_it_is_told_to(serve, tmp_path, monkeypatch):
     server = serve(tmp_path / "data", allow_embedders=(MINILM,), http_port=0)
     with knnd.connect(server.address) as client, Http(server.http_address) as http:
         client.fit("m", {"body": TEXTS}, labels=LABELS, embed=MINILM, k=1)
         for rows in (ASKED, [{"body": text} for text in ASKED]):
             assert http.post("m/predict", {"rows": rows}) == (200, {"predictions": LABELS})
+        retried = {"rows": [{"body": "a new card"}], "labels": ["card"], "request_id": "once"}
+        assert http.post("m/upsert", retried) == (200, {"ids": [3]})
+        run = (model := embedders.embedder(MINILM))._run
+        with monkeypatch.context() as patch:  # as another batch would leave its last digits
+            patch.setattr(model, "_run", lambda texts: run(texts) + 1e-7)
+            assert http.post("m/upsert", retried) == (200, {"ids": [3]})
         with pytest.raises(knnd.Denied, match="--allow-embedder"):
             client.fit("n", TEXTS, embed=str(tmp_path))
     server.stop()
     with knnd.connect(serve(tmp_path / "data").address) as client:
         model = client.model("m")
-        assert len(model.get()) == 3
+        assert len(model.get()) == 4
         for call in (model.upsert, model.evaluate, lambda X, labels: model.predict(X)):
             with pytest.raises(knnd.Denied, match="--allow-embedder"):
                 call(ASKED, labels=LABELS)

@@ -21,7 +21,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.csv
 
 from knnd.errors import InvalidInput, show
@@ -84,6 +83,10 @@ def _records(
         raise InvalidInput(
             f"line {line} has a quote that is not properly closed ({error})"
         ) from None
+
+
+def _has_line_break(cells: Any) -> bool:
+    return b"\n" in bytes(cells.buffers()[2] or b"")
 
 
 def _quotes_close(lines: Iterable[str], whole: bool = True) -> bool:
@@ -241,10 +244,7 @@ class Delimited(Source):
                 (columns, uneven), broken = self._parse(text), list[tuple[str, str]]()
                 # A value with a line break may go on past this text, or be a stray quote that has
                 # swallowed the rows after it.
-                if uneven or (
-                    '"' in text
-                    and any(pc.any(pc.match_substring(c, "\n")).as_py() for c in columns)
-                ):
+                if uneven or ('"' in text and any(map(_has_line_break, columns))):
                     text, broken = self._inspect(text, rest, line)
                     columns, _ = self._parse(text)
                 numbers = count + np.arange(len(columns[0]))

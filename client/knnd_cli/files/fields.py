@@ -25,6 +25,9 @@ _TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.IGNORECASE)
 
 
 def _trimmed(cells: Any) -> Any:
+    # Most columns hold no space, control character or quote, nor a byte past ASCII.
+    if np.frombuffer(cells.buffers()[2] or b"", np.int8).min(initial=127) > ord('"'):
+        return cells
     cells = pc.utf8_trim_whitespace(cells)
     if pc.any(
         pc.starts_with(cells, '"')
@@ -51,9 +54,10 @@ class Fields:
             columns = {name: _trimmed(column) for name, column in columns.items()}
         self.batch = Batch(columns, batch.numbers, batch.done, batch.matrix, batch.broken)
         if source.textual and columns:
-            filled = np.logical_or.reduce(
-                [to_numpy(pc.binary_length(c), np.int32) for c in columns.values()]
-            )
+            filled = np.zeros(len(batch), np.bool_)
+            for cells in columns.values():
+                if not filled.all():
+                    filled |= to_numpy(pc.binary_length(cells), np.int32) > 0
             self.blank_rows = len(batch) - int(filled.sum())
             self.batch = self.batch.take(np.flatnonzero(filled)) if self.blank_rows else self.batch
 

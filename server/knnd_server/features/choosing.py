@@ -9,7 +9,7 @@ from knnd._data.numbers import is_gap
 from knnd._options.metrics import METRICS
 from knnd.errors import InvalidInput, show_all
 from knnd.settings import Settings
-from knnd.values import Column, Table, factorise, kind_of, missing
+from knnd.values import Column, Table, kind_of, missing
 from knnd_server.cancellation import check_cancelled
 from knnd_server.features import column_values, dates, kinds
 from knnd_server.features.blocks import VectorColumn, WordsColumn
@@ -68,7 +68,7 @@ def _identifier(name: str, values: Column) -> str:
 
 
 def _for_words(name: str, present: Column, guess: str) -> ColumnEncoder:
-    words, count = factorise(present)[0], len(present)
+    words, count = list(dict.fromkeys(present.tolist())), len(present)
     share, sample = len(words) / max(count, 1), words[:: max(len(words) // 500, 1)]
     # Codes such as A-12/7 have several words too, but no spaces; Chinese needs none.
     lengths = [len(words_of(w[:400])) if " " in w or not w.isascii() else 1 for w in sample]
@@ -85,7 +85,7 @@ def _for_words(name: str, present: Column, guess: str) -> ColumnEncoder:
 def _guess(name: str, column: Column, settings: Settings, decimal: str) -> ColumnEncoder:
     if column.ndim > 1:
         return VectorColumn(name)
-    present = column[~missing(column)]
+    present = column[~gaps] if (gaps := missing(column)).any() else column
     if kind_of(column) == "text" and all(map(is_gap, present)):
         present = present[:0] if len(set(present)) < 2 else present
     if len(column) and not len(present):

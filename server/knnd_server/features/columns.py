@@ -194,17 +194,17 @@ class CategoryColumn(TermsColumn):
     def fitted(self, selected: Column, settings: Settings) -> Self:
         words = dict.fromkeys(selected.tolist())
         gaps = [word for word in words if word is None or word.strip().lower() in _READ_AS_MISSING]
-        encoder = replace(self, gap_word=gaps[0] if len(gaps) == 1 else None).grown(selected)
+        encoder = replace(self, gap_word=gaps[0] if len(gaps) == 1 else None)
+        encoder = encoder.grown(objects(list(words)))
         note = f"{len(words) - (None in words):,} categories"
         if None in words:
             note += f", and {missing(selected).sum():,} missing"
         return replace(encoder, note=note)
 
     def grown(self, selected: Column) -> Self:
-        words = selected.tolist()
-        grown = self.categories.grown(
-            words if self.gap_word is None else (word for word in words if word != self.gap_word)
-        )
+        words = dict.fromkeys(selected.tolist())
+        words.pop(self.gap_word, None)
+        grown = self.categories.grown(words)
         return self if grown is self.categories else replace(self, categories=grown)
 
     def keeping(self, terms: Array) -> Self:

@@ -20,7 +20,7 @@ _ISO = re.compile(r"\d{4}-\d\d-\d\d")
 _NUMERIC = re.compile(
     r"(?<![\d.:/-])(?:\d{4}([-/.])\d\d?\1\d\d?|(\d\d?)([-/.])(\d\d?)\3(?:\d\d){1,2})"
 )
-_NAMED_MONTH = re.compile(r"(?i)jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec")
+_NAMED_MONTH = re.compile(r"(?i)(?=.*\d).*(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)")
 _MINUTES = re.compile(r"(?<=\d):([0-5]\d)(?::([0-5]\d))?(?![\d.:])")
 _LONGEST = 48
 # A part that a text lacks comes from the default, so two defaults show that it is lacking.
@@ -70,8 +70,7 @@ def _orders(text: str) -> set[str]:
 
 
 def _written(text: str, form: str) -> datetime.datetime:
-    found = _NUMERIC.search(text)
-    if len(text) > _LONGEST or not (found or _NAMED_MONTH.search(text)):
+    if len(text) > _LONGEST or not ((found := _NUMERIC.search(text)) or _NAMED_MONTH.match(text)):
         raise ValueError("it is no date")
     orders = _orders(text)
     if form in (DAY_FIRST, MONTH_FIRST):

@@ -107,7 +107,7 @@ def _prepare_for_cpu(model: Any) -> None:
     for layer in model.float().modules():
         if type(layer) is torch.nn.Linear:
             packed = onednn._reorder_linear_weight(layer.weight.detach(), 128)
-            layer.forward = lambda rows, weights=packed, bias=layer.bias: onednn._linear_pointwise(  # type: ignore[method-assign,assignment,misc]
+            layer.forward = lambda rows, weights=packed, bias=layer.bias: onednn._linear_pointwise(  # type: ignore[method-assign,misc]
                 rows, weights, bias, "none", [], ""
             )
 

@@ -204,15 +204,17 @@ class Service:
         with self.catalog.using(first.model) as model, self.memory.reserve(0) as room:
             schema = model.version.schema
             rows = gathered_rows(first, stream, room, model.size, self._packer(schema))
+            # Its fingerprint comes first, since a retry's vectors can differ in their last digits.
+            write = Write(first.request_id, rows)
             if schema.settings.embed:
                 check_allowed(schema.settings.embed, self._embedders)
                 with Workspace(self.memory):
                     rows = dataclasses.replace(rows, points=schema.encoding.embedded(rows.points))
+                write.rows = rows
                 room.resize(max(room.size, segment_bytes(rows)))
             if room.size > _SMALL_WRITE:
                 added = fitting.added_bytes(model.version, len(rows))
                 room.resize(room.size + added + beyond_a_piece(saving_bytes(rows)))
-            write = Write(first.request_id, rows)
             with Workspace(self.memory):
                 first_id = self._changing(first.model, lambda to: to.write(write))
             return m.UpsertPointsResponse(first_id)
