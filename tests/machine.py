@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import awkward
 import knnd
@@ -148,6 +148,12 @@ class Machine(RuleBasedStateMachine):
         assert self.client.models()[0].count == len(self.stored)
         self.model = self.client.model("m")
         assert self.model.revision == revision
+
+    @precondition(lambda self: not self.dask)  # a loaded model is held whole
+    @rule()
+    def export_and_load(self):
+        self.model.export(file := self.directory / "m.knnd")
+        self.model = self.client.load(file, replace=True)
 
     @rule()
     def follow(self):

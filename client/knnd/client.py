@@ -12,6 +12,7 @@ from typing import Any, Self
 from knnd import messages as m
 from knnd._data import roles
 from knnd._files.backup import write_backup
+from knnd._files.exports import mapped
 from knnd._transport.blocking import Remote
 from knnd._transport.calls import Blocking, Call, operation, single
 from knnd._transport.links import Endpoint
@@ -91,6 +92,25 @@ class BaseClient[Handle: BaseModel]:
             return self._handle(reply)
 
         return single(m.CREATE_MODEL, request, finish)
+
+    @operation
+    def load(
+        self,
+        /,
+        file: str | os.PathLike[str],
+        name: str | None = None,
+        *,
+        replace: bool = False,
+        **options: Any,
+    ) -> Call[Handle]:
+        """A model from a file that `Model.export` wrote. Its name defaults to the one that it had.
+
+        Options can change k, weights and the index, as those of `Model.copy` can.
+        """
+        request = m.LoadModelRequest(
+            _named(name or ""), mapped(file), request_id(), checked(options), bool(replace)
+        )
+        return single(m.LOAD_MODEL, request, self._handle)
 
     @operation
     def model(self, /, name: str) -> Call[Handle]:

@@ -275,6 +275,20 @@ class BackupResponse:
 
 
 @dataclass(frozen=True)
+class ExportModelResponse:
+    data: bytes = b""
+
+
+@dataclass(frozen=True)
+class LoadModelRequest:
+    model: str = ""
+    data: Array | None = None
+    request_id: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+    replace: bool = False
+
+
+@dataclass(frozen=True)
 class CopyModelRequest:
     source: str = ""
     model: str = ""
@@ -419,6 +433,8 @@ GET_POINTS = Rpc("GetPoints", GetPointsRequest, GetPointsResponse, "ids", slow=T
 COMPACT_MODEL = Rpc("CompactModel", ModelRequest, Empty, writes=True, slow=True)
 RECOVER_MODEL = Rpc("RecoverModel", ModelRequest, RecoverModelResponse, writes=True, slow=True)
 BACKUP = Rpc("Backup", Empty, BackupResponse, slow=True)
+EXPORT_MODEL = Rpc("ExportModel", ModelRequest, ExportModelResponse, slow=True)
+LOAD_MODEL = Rpc("LoadModel", LoadModelRequest, ModelResponse, "data", writes=True, slow=True)
 COPY_MODEL = Rpc("CopyModel", CopyModelRequest, CopyModelResponse, writes=True, slow=True)
 EVALUATE = Rpc("Evaluate", EvaluateRequest, Evaluation, "rows", slow=True)
 CALIBRATE = Rpc("Calibrate", CalibrateRequest, Empty, "rows", writes=True, slow=True)

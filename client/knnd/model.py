@@ -1,6 +1,7 @@
 """The methods of a fitted model: predict, neighbors, upsert, delete, evaluate and the rest."""
 
 import functools
+import os
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import numpy as np
 from knnd import messages as m
 from knnd._data import inputs, roles, stand_ins
 from knnd._data.outputs import merge, presented
+from knnd._files.exports import destination, write_export
 from knnd._transport.calls import Call, operation, single
 from knnd.errors import InvalidInput, show
 from knnd.messages import ModelInfo, Neighbors, Output, QueryResponse
@@ -306,6 +308,12 @@ class BaseModel:
         Options can change k, weights and the index.
         """
         return self._copy(name, replace, False, options)
+
+    @operation
+    def export(self, /, file: str | os.PathLike[str]) -> Call[None]:
+        """Writes the model as it stands to one file on this machine, for `Client.load`."""
+        path = destination(file)
+        return Call(m.EXPORT_MODEL, m.ModelRequest(self.name), lambda r: write_export(r, path))
 
     @operation
     def condense(self, /, name: str, *, replace: bool = False, **options: Any) -> Call[Any]:

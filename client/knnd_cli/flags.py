@@ -15,7 +15,7 @@ import platformdirs
 import typer
 
 import knnd
-from knnd.settings import OPTIONS, RECORDED, Settings
+from knnd.settings import INDEX_OPTIONS, OPTIONS, RECORDED, Settings
 
 Name = Annotated[str, typer.Argument(help="The model's name.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -147,6 +147,12 @@ FitFlags: Any = dataclasses.make_dataclass(
     frozen=True,
 )
 """One flag for each of the library's options."""
+CopyFlags: Any = dataclasses.make_dataclass(
+    "CopyFlags",
+    [_fit_flag(name) for name in ("k", "weights", "class_weights", *INDEX_OPTIONS)],
+    frozen=True,
+)
+"""Those that a copy can change."""
 
 
 def expanded(command: Callable[..., None]) -> Callable[..., None]:

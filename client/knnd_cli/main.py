@@ -19,7 +19,9 @@ from knnd_cli.terminal import printable
 # For each panel of the help: its commands, and the module of `knnd_cli.commands` that has each.
 COMMANDS = {
     "Start here": {"demo": "serving", "serve": "serving", "fit": "models", "predict": "scoring"},
-    "Models": dict.fromkeys(["models", "info", "drop", "backup", "recover"], "models")
+    "Models": dict.fromkeys(
+        ["models", "info", "drop", "copy", "export", "load", "backup", "recover"], "models"
+    )
     | {"health": "serving"},
     "Points": {"neighbors": "scoring"}
     | dict.fromkeys(["upsert", "update", "delete", "get", "compact"], "points"),
@@ -28,7 +30,16 @@ COMMANDS = {
 }
 # What says where and how to work can come from the environment. What says what to do cannot.
 _NOT_FROM_VARIABLES = {"help", "output", "report", "rejects", "replace", "restart"}
-_NOT_FROM_VARIABLES |= {"kept", "passing", "chosen", "label", "target", "weight", "values"}
+_NOT_FROM_VARIABLES |= {
+    "kept",
+    "passing",
+    "chosen",
+    "label",
+    "target",
+    "weight",
+    "values",
+    "load_as",
+}
 
 
 class _Printable(logging.Formatter):

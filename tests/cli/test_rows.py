@@ -53,3 +53,15 @@ def test_explain(run, homes, tmp_path):
     table = pq.read_table(tmp_path / "why.parquet").to_pydict()
     assert (table["id"], table["weight"]) == (["a", "b"], pytest.approx([0.25, 0.75]))
     assert table["input_town"] == ["Ely", "Ely"] and table["area_share"] == [1, 1]
+
+
+def test_copy_export_and_load(run, homes):
+    run("export", "m", "m.knnd")
+    assert run("load", "m.knnd", "--data-dir", "other").out == "Loaded m, with 3 points.\n"
+    assert run("get", "m", "--data-dir", "other").rows == run("get", "m").rows
+    run("load", "m.knnd", "--name", "prod", "-k", 1)
+    assert run("predict", "prod", "new.csv").rows == [{"prediction": "100"}]
+    with pytest.raises(knnd.AlreadyExists):
+        run("copy", "m", "prod")
+    run("copy", "m", "prod", "--replace")
+    assert run("predict", "prod", "new.csv").rows == [{"prediction": "175"}]

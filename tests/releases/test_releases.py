@@ -51,5 +51,16 @@ def test_a_released_directory_opens_compacts_and_opens_again(release, tmp_path):
             assert client.model(name).info().count == recorded[name]["info"]["count"] + 3
 
 
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_its_models_survive_export_and_load(release, tmp_path, client):
+    with knnd.embedded(shutil.copytree(release / "data", tmp_path / "data")) as old:
+        for info in old.models():
+            old.model(info.name).export(tmp_path / "file")
+            assert client.load(tmp_path / "file").info().count == info.count
+    for name, own in json.loads((release / "answers.json").read_text()).items():
+        del own["info"], own["settings"]["shards"]  # it is a new fit, held whole
+        assert_holds(record.answers(client, name), own, name)
+
+
 def test_the_first_release_has_writes_that_are_only_in_its_logs():
     assert sum(log.stat().st_size > 0 for log in RELEASES[0].rglob("log.sqlite-wal")) == 6

@@ -17,7 +17,7 @@ from knnd._transport.direct_stream import DirectStream
 from knnd._transport.links import Endpoint, Link, Links
 from knnd._transport.sessions import SessionPool
 from knnd.errors import Error
-from knnd.messages import BACKUP, QUERY, Rpc
+from knnd.messages import BACKUP, EXPORT_MODEL, QUERY, Rpc
 
 _pools: weakref.WeakSet[SessionPool] = weakref.WeakSet()
 
@@ -119,8 +119,9 @@ class Remote:
                         yield load(replies.result())
                         return
                     # Replies are gathered first, so that a broken stream can be begun again.
-                    # Only a backup is too large for that.
-                    for reply in map(load, replies) if rpc is BACKUP else list(map(load, replies)):
+                    # Only files are too large for that.
+                    files = rpc in (BACKUP, EXPORT_MODEL)
+                    for reply in map(load, replies) if files else list(map(load, replies)):
                         replied = True
                         yield reply
                     return

@@ -513,6 +513,38 @@ class BackupResponse(_message.Message):
     data: bytes
     def __init__(self, path: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
 
+class ExportModelRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class ExportModelResponse(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class LoadModelRequest(_message.Message):
+    __slots__ = ("model", "data", "request_id", "settings", "replace")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    REPLACE_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    data: _data_pb2.Tensor
+    request_id: str
+    settings: Settings
+    replace: bool
+    def __init__(self, model: _Optional[str] = ..., data: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., request_id: _Optional[str] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., replace: _Optional[bool] = ...) -> None: ...
+
+class LoadModelResponse(_message.Message):
+    __slots__ = ("info",)
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    info: ModelInfo
+    def __init__(self, info: _Optional[_Union[ModelInfo, _Mapping]] = ...) -> None: ...
+
 class CopyModelRequest(_message.Message):
     __slots__ = ("source", "model", "request_id", "settings", "replace", "condense")
     SOURCE_FIELD_NUMBER: _ClassVar[int]

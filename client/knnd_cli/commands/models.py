@@ -1,4 +1,4 @@
-"""fit, models, info, drop, backup and recover."""
+"""fit, models, info, drop, copy, export, load, backup and recover."""
 
 import time
 import warnings
@@ -10,7 +10,7 @@ import typer
 import knnd
 from knnd.errors import show
 from knnd_cli.files.rows import Roles, read_rows
-from knnd_cli.flags import AsJson, Connection, FileForm, FitFlags, Name, Replace
+from knnd_cli.flags import AsJson, Connection, CopyFlags, FileForm, FitFlags, Name, Replace, flag
 from knnd_cli.terminal import figure, note, print_json, print_table, printable, progress
 
 File = Annotated[str, typer.Argument(help="A data file; - is standard input.", show_default=False)]
@@ -112,6 +112,46 @@ def drop(name: Name, connection: Connection) -> None:
     with connection.open() as client:
         client.drop(name)
     print(f"Dropped {name}.")
+
+
+def copy(
+    name: Name,
+    new_name: Annotated[str, typer.Argument(help="The copy's name.", show_default=False)],
+    flags: CopyFlags,
+    connection: Connection,
+    replace: Replace = False,
+) -> None:
+    """Copy a model. With --replace, the copy takes another's place in one step, under traffic."""
+    with connection.model(name) as model, progress("Copying"):
+        count = model.copy(new_name, replace=replace, **vars(flags)).info().count
+    print(f"Copied {name} to {new_name}, with {count:,} points.")
+
+
+def export(
+    name: Name,
+    file: Annotated[Path, typer.Argument(help="The file to write.", show_default=False)],
+    connection: Connection,
+) -> None:
+    """Write one model to one file, which load restores on any machine."""
+    with connection.model(name) as model, progress("Exporting"):
+        model.export(file)
+    print(f"Exported {name} to {printable(file)}.")
+
+
+def load(
+    file: Annotated[Path, typer.Argument(help="A file from export.", show_default=False)],
+    flags: CopyFlags,
+    connection: Connection,
+    load_as: Annotated[
+        str | None, flag("The model's name. Default: the one that it had.", None, "--name")
+    ] = None,
+    replace: Replace = False,
+) -> None:
+    """Make a model from a file that export wrote."""
+    file.stat()  # before any data directory is made
+    with connection.open(create=True) as client, progress("Loading"):
+        info = client.load(file, load_as, replace=replace, **vars(flags)).info()
+    print(f"Loaded {info.name}, with {info.count:,} points.")
 
 
 def backup(

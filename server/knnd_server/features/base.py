@@ -80,7 +80,7 @@ class Encoding(ABC):
     def owners(self, coordinates: Array) -> tuple[list[str], Array]:
         """The names of the features, and for each of some coordinates, the one that it encodes."""
         names = [column.name for column in self.describe() if column.kind != "ignored"]
-        return names[:1] or [POINTS], np.zeros(len(coordinates), np.int64)
+        return names if len(names) == 1 else [POINTS], np.zeros(len(coordinates), np.int64)
 
     def to_record(self) -> dict[str, Any]:
         """As JSON can hold it."""

@@ -48,6 +48,15 @@ def added_bytes(version: Version, count: int) -> int:
     return index_footprint(version.schema.settings, points, count).held if dense else 0
 
 
+def loaded(version: Version, options: dict[str, Any]) -> Version:
+    """An exported version, held whole."""
+    if options:
+        return dataclasses.replace(copied(version, options, False)[0], held_out=version.held_out)
+    check_index(settings := version.schema.settings, version.parts[0].segment.points)
+    schema = dataclasses.replace(version.schema, settings=dataclasses.replace(settings, shards=1))
+    return dataclasses.replace(version, schema=schema)
+
+
 def copy_options(given: dict[str, Any]) -> dict[str, Any]:
     options = checked(given)
     for option in options.keys() - {"k", "weights", "class_weights", *INDEX_OPTIONS}:

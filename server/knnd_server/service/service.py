@@ -29,6 +29,7 @@ from knnd_server.search import working_alone
 from knnd_server.service import fitting
 from knnd_server.service.backup import backup
 from knnd_server.service.compile_notice import log_compilations
+from knnd_server.service.exporting import ExportedModel, exported
 from knnd_server.service.failures import raise_plainly, raising_plainly
 from knnd_server.service.included import as_given
 from knnd_server.service.insight import Insight
@@ -169,6 +170,29 @@ class Service:
                 model = self.catalog.publish(name, version, draft, request.replace, content)
         self._warm_after_fit(model)
         return m.CopyModelResponse(model.describe(), report)
+
+    def export_model(self, request: m.ModelRequest) -> Iterator[m.ExportModelResponse]:
+        with self.catalog.using(request.model) as model:
+            yield from map(m.ExportModelResponse, exported(model.name, model.version, self.memory))
+
+    def load_model(self, first: m.LoadModelRequest, stream: Iterable[Any]) -> m.ModelResponse:
+        options = fitting.copy_options(first.settings)
+        with self.memory.reserve(0) as room:
+            file = ExportedModel(stream, room)
+            check_name(name := first.model or file.name)
+            check_allowed(file.schema.settings.embed, self._embedders)
+            content = Fingerprint(first.request_id, options, file.header).value
+            if earlier := self.catalog.earlier_fit(
+                name, first.request_id, first.replace, lambda: content
+            ):
+                return m.ModelResponse(earlier.describe())
+            with Workspace(self.memory):
+                version = fitting.loaded(file.version(self._packer()), options)
+            with self._jobs.turn(room.size), self.catalog.draft(name, first.request_id) as draft:
+                fitting.make_room(version, room)
+                model = self.catalog.publish(name, version, draft, first.replace, content)
+        self._warm_after_fit(model)
+        return m.ModelResponse(model.describe())
 
     def get_model(self, request: m.ModelRequest) -> m.ModelResponse:
         return m.ModelResponse(self.catalog.get(request.model).describe())

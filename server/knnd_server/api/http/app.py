@@ -33,7 +33,10 @@ _PREFLIGHT = (
     b"access-control-allow-methods: GET, POST\r\naccess-control-max-age: 600\r\n"
     b"access-control-allow-headers: authorization, content-type\r\n"
 )
-_ELSEWHERE = "Models are fitted and dropped with `knnd fit` and `knnd drop`, the library or gRPC"
+_ELSEWHERE = (
+    "Models are fitted, copied, exported, loaded and dropped with the library, gRPC, or commands "
+    "such as `knnd fit` and `knnd drop`"
+)
 # The first that fits an error gives its status and headers.
 _STATUSES: dict[type[Exception], tuple[int, bytes]] = {
     Idle: (408, b""),
