@@ -38,7 +38,7 @@ from knnd.errors import (
 )
 from knnd.local import embedded
 from knnd.messages import Evaluation, ModelInfo, Neighbors, Output, Suspects
-from knnd.model import Explanation
+from knnd.model import Explanation, Graph
 from knnd.settings import Settings
 from knnd.tls import Tls
 from knnd.values import Rows
@@ -56,6 +56,7 @@ __all__ = [
     "Evaluation",
     "Explanation",
     "Full",
+    "Graph",
     "InvalidInput",
     "Model",
     "ModelInfo",

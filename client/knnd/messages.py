@@ -150,6 +150,8 @@ class QueryRequest:
     bandwidth: float | None = None
     radius: float | None = None
     include: tuple[str, ...] = ()
+    stored: bool = False
+    unlimited: bool = False
 
 
 @dataclass(frozen=True, repr=False)
@@ -198,6 +200,7 @@ class QueryResponse(Tabular):
     log_density: Array | None = None
     counts: Array | None = None
     truncated: Array | None = None
+    ids: Column | None = None
 
     def _table(self) -> dict[str, Any]:
         """A line for each row. The neighbours have a table of their own."""

@@ -54,6 +54,21 @@ class Explanation(Neighbors):
         return {} if self.predictions is None else {"prediction": self.predictions}
 
 
+@dataclass(frozen=True, repr=False)
+class Graph(Neighbors):
+    """The stored points' own neighbours, with a row for each of `point_ids`."""
+
+    point_ids: Array | None = None
+
+    def _by_row(self) -> dict[str, Any]:
+        return {"point_id": self.point_ids}
+
+
+def _listed(reply: QueryResponse) -> Neighbors:
+    found: Neighbors = presented(reply.neighbors)
+    return found if reply.ids is None else Graph(**vars(found), point_ids=presented(reply.ids))
+
+
 def _explained(reply: QueryResponse) -> Explanation:
     return Explanation(**vars(presented(reply.neighbors)), predictions=presented(reply.predictions))
 
@@ -141,15 +156,24 @@ class BaseModel:
         extras = {name: _plain(name, options.pop(name)) for name in _EXTRAS if name in options}
         if "include" in options:
             extras["include"] = inputs.as_names(options.pop("include"))
+        if Output.WITHIN in outputs and "limit" in options:
+            options["k"] = limit = options.pop("limit")
+            extras["unlimited"] = limit is None
         for name in options.keys() - {"k", "weights", "recall"}:
             raise InvalidInput(f"a query takes k, weights, recall, where and include, not {name!r}")
-        points, (key, classes) = inputs.as_features(Q, self._columns), self._classes
+        key, classes = self._classes
+        if Q is None and outputs == (Output.NEIGHBORS,):
+            points, extras["stored"] = None, True
+        else:
+            points = inputs.as_features(Q, self._columns)
         request = m.QueryRequest(
             self.name, points, outputs, where=where, classes_key=key, **checked(options), **extras
         )
-        count, wide = count_rows(points), request.include or Output.EXPLANATION in outputs
+        wide = request.include or Output.EXPLANATION in outputs
         small = (
-            count <= _UNARY_ROWS
+            points is not None
+            and (count := count_rows(points)) <= _UNARY_ROWS
+            and not request.unlimited
             and Output.DENSITY not in outputs
             and count * (request.k or self._k) <= (_UNARY_INCLUDED if wide else _UNARY_NEIGHBORS)
             and size_in_bytes(points) <= _UNARY_BYTES
@@ -178,10 +202,13 @@ class BaseModel:
         )
 
     @operation
-    def neighbors(self, /, Q: Any, k: int | None = None, **options: Any) -> Call[Neighbors]:
-        """Each row's min(k, matching points) nearest stored points, nearest first."""
+    def neighbors(self, /, Q: Any = None, k: int | None = None, **options: Any) -> Call[Neighbors]:
+        """Each row's min(k, matching points) nearest stored points, nearest first.
+
+        With no rows, a `Graph`: for each stored point that passes `where`, its nearest others.
+        """
         options["k"] = k
-        return self._query(Q, (Output.NEIGHBORS,), options, lambda r: presented(r.neighbors))
+        return self._query(Q, (Output.NEIGHBORS,), options, _listed)
 
     @operation
     def explain(self, /, Q: Any, k: int | None = None, **options: Any) -> Call[Explanation]:
@@ -196,10 +223,11 @@ class BaseModel:
 
     @operation
     def within(
-        self, /, Q: Any, radius: float, limit: int = 1000, **options: Any
+        self, /, Q: Any, radius: float, limit: int | None = 1000, **options: Any
     ) -> Call[list[Within]]:
-        """For each row, the stored points within the radius: at most the nearest `limit`."""
-        return self._query(Q, (Output.WITHIN,), options | {"k": limit, "radius": radius}, _ragged)
+        """For each row, the stored points within the radius: the nearest `limit`. None is all."""
+        options |= {"limit": limit, "radius": radius}
+        return self._query(Q, (Output.WITHIN,), options, _ragged)
 
     @operation
     def predict_set(

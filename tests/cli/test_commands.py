@@ -201,3 +201,16 @@ def test_the_hint_to_recover_can_be_run_and_one_model_restored(run, tmp_path):
 def test_demo(run):
     accuracy = next(line for line in run("demo").out.splitlines() if "Accuracy" in line)
     assert float(accuracy.split()[-1].rstrip("%")) > 97
+
+
+def test_neighbors_with_no_files_lists_the_stored_points_own(run, tmp_path):
+    (tmp_path / "line.csv").write_text("name,x,side\na,0,l\nb,1,l\nc,5,r\n")
+    run("fit", "m", "line.csv", "--classify", "side", "--ids", "name", "--scale", "none")
+    rows = run("neighbors", "m", "-k", 1).rows
+    assert [(r["id"], r["neighbor_1"], float(r["distance_1"]), r["label_1"]) for r in rows] == [
+        ("a", "b", 1, "l"),
+        ("b", "a", 1, "l"),
+        ("c", "b", 4, "l"),
+    ]
+    with pytest.raises(knnd.InvalidInput, match="need files"):
+        run("neighbors", "m", "--keep", "x")

@@ -252,7 +252,7 @@ class Condition(_message.Message):
     def __init__(self, tag: _Optional[str] = ..., test: _Optional[str] = ..., values: _Optional[_Union[_data_pb2.Column, _Mapping]] = ...) -> None: ...
 
 class QueryRequest(_message.Message):
-    __slots__ = ("model", "points", "outputs", "k", "weights", "where", "classes_key", "recall", "coverage", "method", "bandwidth", "radius", "include")
+    __slots__ = ("model", "points", "outputs", "k", "weights", "where", "classes_key", "recall", "coverage", "method", "bandwidth", "radius", "include", "stored", "unlimited")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     POINTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -266,6 +266,8 @@ class QueryRequest(_message.Message):
     BANDWIDTH_FIELD_NUMBER: _ClassVar[int]
     RADIUS_FIELD_NUMBER: _ClassVar[int]
     INCLUDE_FIELD_NUMBER: _ClassVar[int]
+    STORED_FIELD_NUMBER: _ClassVar[int]
+    UNLIMITED_FIELD_NUMBER: _ClassVar[int]
     model: str
     points: _data_pb2.Points
     outputs: _containers.RepeatedScalarFieldContainer[Output]
@@ -279,7 +281,9 @@ class QueryRequest(_message.Message):
     bandwidth: float
     radius: float
     include: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, model: _Optional[str] = ..., points: _Optional[_Union[_data_pb2.Points, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, str]]] = ..., k: _Optional[int] = ..., weights: _Optional[str] = ..., where: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ..., classes_key: _Optional[str] = ..., recall: _Optional[float] = ..., coverage: _Optional[float] = ..., method: _Optional[str] = ..., bandwidth: _Optional[float] = ..., radius: _Optional[float] = ..., include: _Optional[_Iterable[str]] = ...) -> None: ...
+    stored: bool
+    unlimited: bool
+    def __init__(self, model: _Optional[str] = ..., points: _Optional[_Union[_data_pb2.Points, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, str]]] = ..., k: _Optional[int] = ..., weights: _Optional[str] = ..., where: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ..., classes_key: _Optional[str] = ..., recall: _Optional[float] = ..., coverage: _Optional[float] = ..., method: _Optional[str] = ..., bandwidth: _Optional[float] = ..., radius: _Optional[float] = ..., include: _Optional[_Iterable[str]] = ..., stored: _Optional[bool] = ..., unlimited: _Optional[bool] = ...) -> None: ...
 
 class Neighbors(_message.Message):
     __slots__ = ("ids", "distances", "labels", "targets", "columns", "weights", "shares")
@@ -300,7 +304,7 @@ class Neighbors(_message.Message):
     def __init__(self, ids: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., distances: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., labels: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., targets: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., columns: _Optional[_Union[_data_pb2.NeighborColumns, _Mapping]] = ..., weights: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., shares: _Optional[_Union[_data_pb2.NeighborColumns, _Mapping]] = ...) -> None: ...
 
 class QueryResponse(_message.Message):
-    __slots__ = ("predictions", "probabilities", "neighbors", "classes", "classes_key", "revision", "sets", "low", "high", "novelty", "log_density", "counts", "truncated")
+    __slots__ = ("predictions", "probabilities", "neighbors", "classes", "classes_key", "revision", "sets", "low", "high", "novelty", "log_density", "counts", "truncated", "ids")
     PREDICTIONS_FIELD_NUMBER: _ClassVar[int]
     PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
     NEIGHBORS_FIELD_NUMBER: _ClassVar[int]
@@ -314,6 +318,7 @@ class QueryResponse(_message.Message):
     LOG_DENSITY_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     TRUNCATED_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
     predictions: _data_pb2.Column
     probabilities: _data_pb2.Tensor
     neighbors: Neighbors
@@ -327,7 +332,8 @@ class QueryResponse(_message.Message):
     log_density: _data_pb2.Tensor
     counts: _data_pb2.Tensor
     truncated: _data_pb2.Tensor
-    def __init__(self, predictions: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., probabilities: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., neighbors: _Optional[_Union[Neighbors, _Mapping]] = ..., classes: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., classes_key: _Optional[str] = ..., revision: _Optional[str] = ..., sets: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., low: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., high: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., novelty: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., log_density: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., counts: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., truncated: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    ids: _data_pb2.Column
+    def __init__(self, predictions: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., probabilities: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., neighbors: _Optional[_Union[Neighbors, _Mapping]] = ..., classes: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., classes_key: _Optional[str] = ..., revision: _Optional[str] = ..., sets: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., low: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., high: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., novelty: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., log_density: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., counts: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., truncated: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., ids: _Optional[_Union[_data_pb2.Column, _Mapping]] = ...) -> None: ...
 
 class StreamQueryRequest(_message.Message):
     __slots__ = ("query",)

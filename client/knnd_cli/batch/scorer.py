@@ -88,7 +88,7 @@ class Scorer:
         self._outputs = [output for output, on in wanted.items() if on]
         self._target_names = info.answer_names if len(info.answer_names) > 1 else None
 
-    def _ask(self, points: Features) -> QueryResponse:
+    def _ask(self, points: Features | None) -> QueryResponse:
         """Waits out a restart of the server."""
         backoff = Backoff(time.monotonic() + _OUTAGE_SECONDS)
         while True:
@@ -140,6 +140,11 @@ class Scorer:
             return {"explanation": strings(text, large=True)}
         answers = self._columns(reply)
         return {f"input_{n}" if n in answers else n: kept.columns[n] for n in keep} | answers
+
+    def graph(self) -> Columns:
+        """A line for each stored point, with its nearest others."""
+        reply = self._ask(None)
+        return spread("id", reply.ids) | self._columns(reply)
 
     def _columns(self, reply: QueryResponse) -> Columns:
         columns, extras = Columns(), self._extras

@@ -4,17 +4,18 @@ from typing import Annotated
 
 import typer
 
+import knnd
 from knnd_cli.batch.cluster import run_on_cluster
 from knnd_cli.batch.job import Destination, Job, run_here, workspace
-from knnd_cli.batch.scorer import Extras, Include
+from knnd_cli.batch.scorer import Extras, Include, Scorer
 from knnd_cli.files.sources import expand
+from knnd_cli.files.writing import write_whole, writer_for
 from knnd_cli.filters import query_options
 from knnd_cli.flags import Connection, FileForm, Name, QueryFlags, flag
 from knnd_cli.terminal import note, progress
 
-Files = Annotated[
-    list[str], typer.Argument(help="Files or globs; - is standard input.", show_default=False)
-]
+_FILES = "Files or globs; - is standard input."
+Files = Annotated[list[str], typer.Argument(help=_FILES, show_default=False)]
 Dask = Annotated[str | None, flag("Spread the job over this Dask scheduler's workers.", "Server")]
 
 
@@ -62,25 +63,32 @@ def predict(
     _run(name, files, form, extras, query, to, connection, dask, predicting=True)
 
 
+def _list_graph(
+    name: str, extras: Extras, query: QueryFlags, to: Destination, connection: Connection
+) -> None:
+    writer_for(to.output)  # an ending that it cannot write is refused before the search
+    with connection.model(name) as model:
+        columns = Scorer(model, model.info(), extras, query_options(query), False).graph()
+    write_whole(columns, to.output)
+    if to.output:
+        note(f"Wrote {len(columns['id']):,} rows to {to.output}.")
+
+
 def neighbors(
     name: Name,
-    files: Files,
     form: FileForm,
     query: QueryFlags,
     to: Destination,
     connection: Connection,
+    files: Annotated[list[str] | None, typer.Argument(help=_FILES, show_default=False)] = None,
     include: Include = None,
     dask: Dask = None,
 ) -> None:
-    """List each row's nearest stored points."""
-    _run(
-        name,
-        files,
-        form,
-        Extras(neighbors=True, include=include),
-        query,
-        to,
-        connection,
-        dask,
-        predicting=False,
-    )
+    """List each row's nearest stored points or, with no files, each stored point's."""
+    extras = Extras(neighbors=True, include=include)
+    if files:
+        _run(name, files, form, extras, query, to, connection, dask, predicting=False)
+    elif dask or to != Destination(to.output):
+        raise knnd.InvalidInput("--keep, --ignore, --rejects, --restart and --dask need files")
+    else:
+        _list_graph(name, extras, query, to, connection)

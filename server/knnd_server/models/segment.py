@@ -23,11 +23,13 @@ from knnd_server.search import (
     ANY_DISTANCE,
     Footprint,
     IndexState,
+    Lists,
     PointSet,
     Searcher,
     SearchResult,
     index_footprint,
     search,
+    search_within,
 )
 from knnd_server.workspace import NO_ROOM, PIECE_BYTES, scratch
 
@@ -184,12 +186,26 @@ class Segment:
         within: Array = ANY_DISTANCE,
     ) -> SearchResult:
         """Rows farther than a query's `within` may be left out."""
-        if self.searcher is None and len(queries) >= _WORTH_AN_INDEX:
-            with contextlib.suppress(*NO_ROOM):  # then every row is refined
-                self.build_index(settings, always=len(queries) * len(self) >= _WORTH_A_SMALL_INDEX)
+        if self.searcher is None:
+            self._index_for(settings, len(queries))
         if self.searcher is None:
             return search(self.points, None, queries, k, allowed, within=within)
         return self.searcher.search(queries, k, allowed, recall, within)
+
+    def within(
+        self, settings: Settings, queries: PointSet, radius: float, most: int, allowed: Array | None
+    ) -> Lists:
+        """Exactly, each query's nearest `most` within the radius."""
+        if self.searcher is None:
+            self._index_for(settings, len(queries))
+        if self.searcher is None:
+            return search_within(self.points, None, queries, radius, most, allowed)
+        return self.searcher.within(queries, radius, most, allowed)
+
+    def _index_for(self, settings: Settings, queries: int) -> None:
+        if queries >= _WORTH_AN_INDEX:
+            with contextlib.suppress(*NO_ROOM):  # then every row is refined
+                self.build_index(settings, always=queries * len(self) >= _WORTH_A_SMALL_INDEX)
 
     def pieces(self, chosen: Array) -> Iterator["Segment"]:
         """The rows of a mask, as segments of bounded size."""

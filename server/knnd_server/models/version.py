@@ -16,7 +16,7 @@ from knnd_server.models.schema import Schema
 from knnd_server.models.segment import Segment
 from knnd_server.models.tags import Predicate
 from knnd_server.predict.votes import Neighborhoods
-from knnd_server.search import ANY_DISTANCE, PointSet, SearchResult
+from knnd_server.search import ANY_DISTANCE, Lists, PointSet, SearchResult, by_widening
 from knnd_server.storage import Counters
 from knnd_server.workspace import claim, scratch
 
@@ -154,6 +154,21 @@ class Version:
             found.append(own)
         return SearchResult.merge(found, self.starts, k) if len(found) > 1 else found[0]
 
+    def within(
+        self, queries: PointSet, radius: float, most: int, predicates: tuple[Predicate, ...] = ()
+    ) -> Lists:
+        """Exactly, each query's nearest `most` within the radius."""
+        segments = [part.segment for part in self.parts]
+        if any(s.remote or (predicates and s.filters.subset(predicates)) for s in segments):
+            return by_widening(lambda q, k: self.search(q, k, predicates), queries, radius, most)
+        found = [
+            part.segment.within(
+                self.schema.settings, queries, radius, most, part.allowed(predicates)
+            )
+            for part in self.parts
+        ]
+        return Lists.merge(found, self.starts).nearest(most)
+
     def gather(self, rows: Array, field: str) -> Array:
         """A per-row attribute of the segments, for row numbers of any shape."""
         read: Callable[[Segment], Array] = operator.attrgetter(field)
@@ -221,7 +236,7 @@ class Version:
         return self.values(rows, "points", "labels", "targets")
 
     def points(self, rows: Array) -> PointSet:
-        """Of ascending rows."""
+        """Of ascending rows, or of any where there is one part and it is here."""
         if len(self.parts) == 1 and not self.parts[0].segment.remote:
             return self.parts[0].segment.points[rows]
         return self._segment_of(rows).points

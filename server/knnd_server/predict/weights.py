@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from knnd._options.weights import adaptive
 from knnd.values import Array
 
 
@@ -17,13 +18,6 @@ def _inverse(distances: Array) -> Array:
     Points at 0 take all the weight.
     """
     return np.divide(distances[:, :1], distances, out=np.ones(distances.shape), where=distances > 0)
-
-
-def _adaptive(distances: Array) -> Array:
-    """Falls from 1 at the nearest neighbour to exp(-4) at the farthest."""
-    beyond = distances - distances[:, :1]
-    span = beyond[:, -1:]
-    return np.asarray(np.exp(-4 * (beyond / np.where(span > 0, span, 1))))
 
 
 def multiplied(weights: Array, sample_weights: Array, distances: Array) -> Array:
@@ -44,5 +38,5 @@ def multiplied(weights: Array, sample_weights: Array, distances: Array) -> Array
 WEIGHTINGS: dict[str, Callable[[Array], Array]] = {
     "uniform": _uniform,
     "distance": _inverse,
-    "adaptive": _adaptive,
+    "adaptive": adaptive,
 }

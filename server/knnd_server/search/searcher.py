@@ -23,6 +23,7 @@ from knnd_server.search.indexes.base import (
 from knnd_server.search.indexes.ivf.index import IvfScanIndex
 from knnd_server.search.indexes.sizes import LEAST_TUNED
 from knnd_server.search.points import Points, PointSet
+from knnd_server.search.radius import Lists, by_widening, search_within
 from knnd_server.search.recall_tuning import ANY_RADIUS, OperatingPoint, RecallTuner
 from knnd_server.search.region_tuning import RegionTuner
 from knnd_server.search.small_batches import SmallBatches
@@ -110,6 +111,16 @@ class Searcher:
         if self._small:
             state |= {f"graph.{name}": array for name, array in self._small.state().items()}
         return state
+
+    def order(self) -> Array | None:
+        """As `Index.order`."""
+        return self._exact.order() if self._exact else None
+
+    def within(self, queries: PointSet, radius: float, most: int, allowed: Array | None) -> Lists:
+        """Exactly, each query's nearest `most` within the radius."""
+        if self._exact is None or self._exact.takes_radii:
+            return search_within(self._points, self._exact, queries, radius, most, allowed)
+        return by_widening(lambda q, k: self.search(q, k, allowed, 1.0), queries, radius, most)
 
     def expected_recall(self) -> float | None:
         """On held-out points, at the model's settings. None where an expert set the parameters."""

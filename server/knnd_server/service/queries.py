@@ -1,11 +1,12 @@
 """Schedules queries: small ones are merged into batches, and large ones take turns."""
 
 import contextlib
+import dataclasses
 import threading
 import time
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 
-from knnd._data.outputs import merge
+from knnd._data.outputs import merge, rows_of
 from knnd._transport import merging
 from knnd._transport.batcher import Batcher
 from knnd.errors import InvalidInput
@@ -23,9 +24,19 @@ from knnd_server.search import POOL, working_alone
 from knnd_server.service.brief import BriefQueries
 from knnd_server.service.query_plan import QueryPlan
 from knnd_server.service.replies import COPIES, SMALL_REPLY, reserved_for_sending
-from knnd_server.workspace import NO_ROOM, PIECE_BYTES
+from knnd_server.workspace import NO_ROOM, PIECE_BYTES, uneven_spans
 
 _LARGE_AT_ONCE = 2
+
+
+def _bounded(answer: QueryResponse) -> Iterator[QueryResponse]:
+    """In parts, where a radius search has found more than its piece was sized for."""
+    if answer.counts is None or 16 * answer.counts.sum() <= PIECE_BYTES:
+        yield answer
+        return
+    for rows, _ in uneven_spans(16 * answer.counts.cumsum()):
+        part = rows_of(answer, rows)
+        yield dataclasses.replace(part, classes=None) if rows.start else part
 
 
 class Queries:
@@ -80,7 +91,7 @@ class Queries:
                     self.on_batch(count_rows(piece))
                     with acquired(self._large):  # not held while the caller is sending or reading
                         answer = plan.answer(piece)
-                    yield answer
+                    yield from _bounded(answer)
 
     def _plan(self, model: Model, request: QueryRequest) -> QueryPlan:
         check_allowed(model.version.schema.settings.embed, self._embedders)
@@ -92,7 +103,7 @@ class Queries:
             return self._reply(self._plan(model, request), request)
 
     def _reply(self, plan: QueryPlan, request: QueryRequest) -> QueryResponse:
-        rows = 0 if request.points is None else count_rows(request.points)
+        rows = plan.count(request.points)
         if rows * (plan.working_bytes + plan.text_bytes) <= SMALL_REPLY:
             return self._whole(plan, request)
         if (size := rows * plan.reply_bytes) > MAX_REPLY_BYTES:

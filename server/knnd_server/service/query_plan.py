@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,14 +16,15 @@ from knnd_server.insight.conformal_cache import ConformalCache, Purpose
 from knnd_server.insight.density import Density
 from knnd_server.memory import MemoryAccount
 from knnd_server.models.model import Model
+from knnd_server.models.own_neighbors import own_neighbors
 from knnd_server.models.tags import checked_predicates
 from knnd_server.models.tasks import CLASSIFICATION, Task
 from knnd_server.predict import conformal
-from knnd_server.search import PointSet, SearchResult
+from knnd_server.search import NEIGHBOR_BYTES, PointSet, SearchResult, by_widening
 from knnd_server.service.included import Included
-from knnd_server.workspace import PIECE_BYTES, Workspace, claim
+from knnd_server.workspace import PIECE_BYTES, Workspace, claim, spans
 
-_PIECE_ROWS = 1 << 15
+_PIECE_ROWS, _UNLIMITED_ROWS = 1 << 15, 1 << 13
 # The outputs that rest on conformal calibration, and the neighbours that each needs besides k.
 _LEAST_NEIGHBORS: dict[int, int] = {
     Output.SET: conformal.BREADTH,
@@ -35,7 +37,7 @@ _BY_CLASS = {Output.PROBABILITIES, Output.SET}
 
 
 def _checked_outputs(request: QueryRequest, task: Task) -> set[int]:
-    outputs = set(request.outputs or task.outputs[:1])
+    outputs = set(request.outputs or ([Output.NEIGHBORS] if request.stored else task.outputs[:1]))
     for output in outputs.difference(task.outputs):
         if output not in Output:
             raise InvalidInput(f"there is no output number {output}")
@@ -46,6 +48,10 @@ def _checked_outputs(request: QueryRequest, task: Task) -> set[int]:
         raise InvalidInput(
             "a radius search needs a radius of at least 0, and gives no other output"
         )
+    if request.unlimited and (Output.WITHIN not in outputs or request.k):
+        raise InvalidInput("unlimited stands in place of k, in a radius search")
+    if request.stored and (request.points is not None or outputs != {Output.NEIGHBORS}):
+        raise InvalidInput("stored stands in place of points, and gives only neighbours")
     if Output.EXPLANATION in outputs:
         outputs |= {Output.NEIGHBORS, task.outputs[0]}
     if request.include and outputs.isdisjoint(_LISTED):
@@ -72,7 +78,8 @@ class QueryPlan:
         for option in ("k", "weights", "recall"):
             if (value := getattr(request, option)) is not None:
                 OPTIONS[option].check(option, value)
-        k = self._k = request.k or schema.settings.k
+        k = request.k or schema.settings.k
+        k = self._k = max(version.counters.count, 1) if request.unlimited else k
         self._weighting = request.weights or schema.settings.weights
         predicates = self._predicates = (
             checked_predicates(schema.conditions(request.where), schema.tag_kinds)
@@ -80,6 +87,8 @@ class QueryPlan:
             else ()
         )
         outputs = self._outputs = _checked_outputs(request, schema.task)
+        if request.stored:
+            self._stored = version.live_rows(predicates)
         self._width = max(k, *[_LEAST_NEIGHBORS.get(output, 0) for output in outputs])
         if not outputs.isdisjoint(_LEAST_NEIGHBORS):
             answers = Output.SET in outputs or Output.INTERVAL in outputs
@@ -90,7 +99,7 @@ class QueryPlan:
             self._density = Density(
                 version, predicates, request.method or "gaussian", request.bandwidth, k
             )
-        self._classes_key, self._answered = request.classes_key, 0
+        self._classes_key, self._answered, self._listed = request.classes_key, 0, 0
         width, answer = (
             max(min(self._width, version.counters.count), 1),
             8 * math.prod(schema.outputs),
@@ -105,9 +114,12 @@ class QueryPlan:
         """Roughly the most that one row takes in the reply, besides strings."""
         self.text_bytes = 2 * (width if listing else 1) * version.longest_text
         """The most characters of ids and labels in one row of the reply."""
-        neighbor = 2 * answer + (96 if Output.WITHIN in outputs else 32) + 3 * extra
+        neighbor = (
+            2 * answer + (NEIGHBOR_BYTES + 32 if Output.WITHIN in outputs else 32) + 3 * extra
+        )
         if Output.EXPLANATION in outputs:
             neighbor += explanation.working_bytes(version)
+        self._neighbor_bytes = neighbor
         self.working_bytes = width * neighbor + 3 * by_class + self.reply_bytes
         """Roughly what one row takes while it is answered."""
 
@@ -117,8 +129,22 @@ class QueryPlan:
             return self._monitor.search(version, queries, k, predicates, recall)
         return version.search(queries, k, predicates)
 
-    def pieces(self, features: Features | None) -> list[Features]:
-        """The rows, cut so that each piece takes a bounded amount of working memory."""
+    def count(self, features: Features | None) -> int:
+        """How many rows the answer has."""
+        if features is None:
+            return len(self._stored) if self._request.stored else 0
+        return count_rows(features)
+
+    def pieces(self, features: Features | None) -> Iterable[Features]:
+        """The rows, cut so that each piece takes a bounded amount of working memory.
+
+        Each must be answered before the next is taken. Of stored points, they are row numbers.
+        """
+        if self._request.stored:
+            if features is not None or self._answered:
+                raise InvalidInput("a query of the stored points is one message, with no points")
+            rows = self._stored
+            return [rows[span] for span in spans(len(rows), self.working_bytes)] or [rows]
         if features is None:
             raise InvalidInput("a query needs points")
         count, scratch = count_rows(features), self._version.parts[0].segment.points.scratch
@@ -128,22 +154,41 @@ class QueryPlan:
         step = max(min(PIECE_BYTES // row_bytes, _PIECE_ROWS), 1)
         if count <= step:
             return [features]
+        if self._request.unlimited:
+            return self._by_experience(features, step, row_bytes - self.working_bytes)
         return [take(features, slice(first, first + step)) for first in range(0, count, step)]
+
+    def _by_experience(self, features: Features, step: int, point_bytes: int) -> Iterator[Features]:
+        """Any row might list every point, but few do. So pieces go by the rows answered so far."""
+        first, step = 0, max(step, 32)
+        while first < count_rows(features):
+            yield take(features, slice(first, first + step))
+            usual = self._neighbor_bytes * self._listed // self._answered + point_bytes
+            most = min(32 * step, _UNLIMITED_ROWS)
+            first, step = first + step, max(min(2 * PIECE_BYTES // (usual + 1), most), 1)
 
     def answer(self, piece: Features) -> QueryResponse:
         """Pieces must come in order."""
         with self._workspace:
-            if self.working_bytes > PIECE_BYTES:  # so the piece is one row
+            # The piece is then one row. A radius search claims what it finds.
+            if self.working_bytes > PIECE_BYTES and not self._request.unlimited:
                 claim(self.working_bytes)
             return self._answer(piece)
 
     def _answer(self, piece: Features) -> QueryResponse:
-        version, first, encoding = self._version, self._answered, self._version.schema.encoding
+        first, encoding = self._answered, self._version.schema.encoding
+        if self._request.stored:
+            self._answered += len(piece)
+            return self._response(self._own(cast(Array, piece)))
         queries = encoding.encode(encoding.select(piece, first), first).as_queries()
         self._answered += len(queries)
         fields = self._within(queries) if Output.WITHIN in self._outputs else self._fields(queries)
         if unseen := encoding.count_unseen(queries):
             self._unseen.update(unseen)
+        return self._response(fields)
+
+    def _response(self, fields: dict[str, Any]) -> QueryResponse:
+        version = self._version
         if version.schema.task is CLASSIFICATION:
             fields["classes_key"] = key = version.classes.key
             if key != self._classes_key:
@@ -198,24 +243,18 @@ class QueryPlan:
         return fields
 
     def _within(self, queries: PointSet) -> dict[str, Any]:
-        """Asks for ever more neighbours, until the last is past the radius or the limit."""
-        radius, pending, k = self._request.radius, np.arange(len(queries)), 2
-        rounds: list[tuple[Array, ...]] = []
-        while len(pending) or not rounds:
-            k = min(8 * k, self._k + 1)
-            found = self._find(queries[pending], k)
-            inside = found.distances <= radius
-            again = (inside.sum(axis=1) == k) & (k <= self._k)
-            owners, ranks = np.nonzero(inside & ~again[:, None])
-            rounds.append(
-                (pending[owners], ranks, found.rows[owners, ranks], found.distances[owners, ranks])
-            )
-            pending = pending[again]
-        owners, ranks, rows, distances = map(np.concatenate, zip(*rounds, strict=True))
-        counts, order = np.bincount(owners, minlength=len(queries)), owners.argsort(kind="stable")
-        listed = self._neighbors(SearchResult(rows, distances)[order[ranks[order] < self._k]])
-        return {
-            "neighbors": listed,
-            "counts": np.minimum(counts, self._k),
-            "truncated": counts > self._k,
-        }
+        version, radius, most = self._version, self._request.radius or 0.0, self._k + 1
+        if (self._request.recall or version.schema.settings.recall) < 1:
+            found = by_widening(self._find, queries, radius, most)
+        else:
+            found = version.within(queries, radius, most, self._predicates)
+        truncated, found = found.counts > self._k, found.nearest(self._k)
+        self._listed += len(found.rows)
+        claim(len(found.rows) * (self._neighbor_bytes - NEIGHBOR_BYTES))
+        listed = self._neighbors(SearchResult(found.rows, found.distances))
+        return {"neighbors": listed, "counts": found.counts, "truncated": truncated}
+
+    def _own(self, rows: Array) -> dict[str, Any]:
+        version, k = self._version, max(min(self._k, len(self._stored) - 1), 0)
+        found = own_neighbors(version, rows, k, self._find)
+        return {"neighbors": self._neighbors(found), "ids": version.gather(rows, "rows.ids")}

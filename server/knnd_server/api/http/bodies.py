@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Raw, Struct, field
 
 from knnd.settings import OPTIONS
 
@@ -74,6 +74,12 @@ class NeighborQuery(Query):
     ] = None
 
 
+class GraphQuery(NeighborQuery):
+    """With no `rows`: each stored point that passes `where`, and its nearest others."""
+
+    rows: Rows = field(default_factory=Raw)
+
+
 class Upsert(_Request):
     """Every list has one value for each row."""
 
@@ -134,6 +140,12 @@ class Neighbors(Struct, omit_defaults=True):
     labels: list[list[Scalar]] | None = None
     targets: list[list[float | list[float]]] | None = None
     columns: dict[str, list[list[Cell]]] | None = None
+
+
+class Graph(Neighbors, omit_defaults=True):
+    """Where no rows were given, `point_ids` names the stored point that each row stands for."""
+
+    point_ids: Ids | None = None
 
 
 class Explanation(Neighbors, omit_defaults=True):

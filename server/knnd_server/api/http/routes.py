@@ -51,12 +51,21 @@ def _ids(ids: list[Any] | None, schema: Schema) -> Column | None:
 
 def _query(output: m.Output) -> Callable[[str, bodies.Query, Schema], m.QueryRequest]:
     def read(name: str, body: bodies.Query, schema: Schema) -> m.QueryRequest:
-        points, where = read_rows(body.rows, schema.encoding), _conditions(body.where, schema)
+        stored, where = len(body.rows) == 0, _conditions(body.where, schema)
+        points = None if stored else read_rows(body.rows, schema.encoding)
         k, weights, recall = body.k, body.weights, body.recall
         wanted = getattr(body, "include", None)
         include = inputs.as_names(output is m.Output.EXPLANATION if wanted is None else wanted)
         return m.QueryRequest(
-            name, points, (output,), k, weights, where, recall=recall, include=include
+            name,
+            points,
+            (output,),
+            k,
+            weights,
+            where,
+            recall=recall,
+            include=include,
+            stored=stored,
         )
 
     return read
@@ -137,10 +146,10 @@ def _written(value: Any) -> Any:
     return write_values(value)
 
 
-def _neighbors(_: Any, replies: list[Any]) -> bodies.Neighbors:
+def _neighbors(_: Any, replies: list[Any]) -> bodies.Graph:
     found = replies[0].neighbors
     values = found.ids, found.distances, found.labels, found.targets, found.columns
-    return bodies.Neighbors(*map(_written, values))
+    return bodies.Graph(*map(_written, (*values, replies[0].ids)))
 
 
 def _explanation(_: Any, replies: list[Any]) -> bodies.Explanation:
@@ -191,10 +200,10 @@ ROUTES = {
         _probabilities,
     ),
     MODELS + "/{name}/neighbors": Route(
-        "Gives each row's nearest stored points.",
+        "Gives each row's nearest stored points or, with no rows, each stored point's.",
         m.QUERY,
-        bodies.NeighborQuery,
-        bodies.Neighbors,
+        bodies.GraphQuery,
+        bodies.Graph,
         _query(m.Output.NEIGHBORS),
         _neighbors,
     ),

@@ -107,6 +107,8 @@ class Index[Queries: PointSet](ABC):
     """Whether it fills only the room that it needs, so that a wide list costs nothing."""
     fallback: "Index[Queries] | None" = None
     """Of an approximate index: another, to try before exact search on the queries it gives up."""
+    takes_radii = False
+    """Whether `candidates_within` prunes by them. Its width may then pass the count of rows."""
 
     @property
     def overlapped(self) -> int:
@@ -134,6 +136,10 @@ class Index[Queries: PointSet](ABC):
 
     def filtered(self, allowed: Array, passing: int, queries: int) -> Self | None:
         """An index of only the `passing` allowed rows, where this many queries would repay it."""
+        return None
+
+    def order(self) -> Array | None:
+        """All its rows, with those that lie together side by side, if it knows which do."""
         return None
 
     def settle(self) -> bool:
@@ -190,7 +196,7 @@ class RegionalIndex(ApproximateIndex):
 class PruningIndex(Index[Points]):
     """An index that bounds each distance, and returns only the candidates that it must."""
 
-    prunes = True
+    prunes = takes_radii = True
 
     @staticmethod
     def width(k: int, share: float = 1.0) -> int:

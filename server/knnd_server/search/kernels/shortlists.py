@@ -143,6 +143,14 @@ def open_all(count: int, k: int, width: int) -> Shortlists:
 
 
 @inlined
+def narrow(lists: Shortlists, radii: Array, most: float) -> None:
+    """Starts each query at its radius, if any are given. One of `most` or more stays open."""
+    for q in range(len(radii)):
+        if radii[q] < most:
+            lists.radii[q] = radii[q] * (1 + 1e-6) + 1e-15  # so that the floor clears it
+
+
+@inlined
 def _kth_upper(uppers: Array, size: int, k: int) -> Any:
     """Or a slightly later one, which takes fewer steps of bisection."""
     least = most = uppers[0]

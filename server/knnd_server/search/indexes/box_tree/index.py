@@ -75,12 +75,27 @@ class BoxTreeIndex(base.PruningIndex):
         return 4 * k + 56
 
     def candidates(self, queries: Points, k: int, width: int, allowed: Array) -> Candidates:
-        tree, scaler = self._tree, self._scaler.operand
-        rows, bounds, floors, _ = scan_boxes(tree, scaler, queries.operand, k, width, allowed)
+        return self._scan(queries, k, width, allowed, base.ANY_DISTANCE)
+
+    def candidates_within(
+        self, queries: Points, k: int, width: int, allowed: Array, radii: Array
+    ) -> Candidates:
+        with np.errstate(over="ignore"):
+            return self._scan(queries, k, width, allowed, radii * self._scaler.scale)
+
+    def _scan(
+        self, queries: Points, k: int, width: int, allowed: Array, radii: Array
+    ) -> Candidates:
+        given = self._tree, self._scaler.operand, queries.operand
+        rows, bounds, floors, _ = scan_boxes(*given, k, width, allowed, radii)
         return Candidates(rows, floors, 1 / self._scaler.scale, bounds)
+
+    def order(self) -> Array:
+        points, *_, rows, _ = self._tree
+        return np.asarray(rows[points[:, 0] < np.inf])
 
     def runs_opened(self, queries: Points) -> float:
         """On average, for ten neighbours."""
-        tree, scaler = self._tree, self._scaler.operand
-        *_, opened = scan_boxes(tree, scaler, queries.operand, 10, self.width(10), base.EVERY_ROW)
+        given = self._tree, self._scaler.operand, queries.operand
+        *_, opened = scan_boxes(*given, 10, self.width(10), base.EVERY_ROW, base.ANY_DISTANCE)
         return opened / max(len(queries), 1)

@@ -177,14 +177,16 @@ def scan_boxes(
     k: int,
     width: int,
     allowed: Array,
+    radii: Array,
 ) -> tuple[Array, Array, Array, int]:
     """Up to `width` candidates a query, their lower bounds, a floor under all the rest, and the
-    count of runs opened.
+    count of runs opened. `radii`, unless empty, is how far each query need look.
     """
     (values, lengths), count, depth = batch, len(batch[0]), len(tree[3])
     scaled = np.empty(values.shape, np.float32)
     squares = scale_rows(values, lengths, scaler[0], scaler[1], scaled)
     lists = shortlists.open_all(count, k, width)
+    shortlists.narrow(lists, radii, FAR / 2 / math.sqrt(values.shape[1]))  # in the max norm too
     path = np.empty((depth + 1, FAN), np.int32), np.zeros(depth, np.int64)
     opened = _descend(tree, scaled, squares, allowed, lists, path)
     return lists.rows, lists.lowers, lists.floors, opened

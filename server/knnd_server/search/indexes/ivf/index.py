@@ -120,6 +120,9 @@ class IvfScanIndex(base.PruningIndex, base.RegionalIndex):
         few.tiles, few._large = filtered(self.tiles, allowed), False
         return few
 
+    def order(self) -> Array:
+        return np.asarray(self.tiles.rows[self.tiles.rows >= 0])
+
     def sweeps(self, k: int) -> list[list[SearchParams]]:
         fixed = ((*rest, blocks_for(self._basis_shares, variance)) for *rest, variance in _SWEEPS)
         return [[(margin, *rest) for margin in _MARGINS] for rest in fixed]

@@ -5,7 +5,13 @@ import math
 import numpy as np
 
 from knnd.values import Array
-from knnd_server.search.indexes.base import Candidates, IndexSpec, IndexState, PruningIndex
+from knnd_server.search.indexes.base import (
+    ANY_DISTANCE,
+    Candidates,
+    IndexSpec,
+    IndexState,
+    PruningIndex,
+)
 from knnd_server.search.indexes.l1_grid.kernels import TILE, Grid, scan_grid, snap
 from knnd_server.search.kernels.alignment import aligned
 from knnd_server.search.points import Points
@@ -37,5 +43,12 @@ class L1GridIndex(PruningIndex):
         self.grid = Grid(low, scale, codes, errors, outside)
 
     def candidates(self, queries: Points, k: int, width: int, allowed: Array) -> Candidates:
-        rows, bounds, floors = scan_grid(self.grid, queries.values, k, width, allowed)
+        return self.candidates_within(queries, k, width, allowed, ANY_DISTANCE)
+
+    def candidates_within(
+        self, queries: Points, k: int, width: int, allowed: Array, radii: Array
+    ) -> Candidates:
+        with np.errstate(over="ignore"):
+            radii = radii * self.grid.scale
+        rows, bounds, floors = scan_grid(self.grid, queries.values, k, width, allowed, radii)
         return Candidates(rows, floors, 1 / self.grid.scale, bounds)

@@ -93,13 +93,19 @@ _full_group, _one = _tile_step(_GROUP), _tile_step(1)
 
 @kernel
 def scan_grid(
-    grid: Grid, rows: Array, k: int, width: int, allowed: Array
+    grid: Grid, rows: Array, k: int, width: int, allowed: Array, radii: Array
 ) -> tuple[Array, Array, Array]:
-    """Up to `width` candidates a query, their lower bounds, and a floor under all the rest."""
+    """Up to `width` candidates a query, their lower bounds, and a floor under all the rest.
+
+    `radii`, unless empty, is how far each query need look.
+    """
     count, (tiles, words, _) = len(rows), grid.codes.shape
     codes, errors, outside = snap(rows, grid.low, grid.scale, words)
     lists = shortlists.open_all(count, k, width)
+    shortlists.narrow(lists, radii, OPEN / 2)
     limits = lists.radii.copy()
+    for q in range(len(radii)):
+        limits[q] = (lists.radii[q] + errors[q]) * (1 + _ROUNDING)
     found, offered_row = np.empty(_GROUP * TILE, np.float32), np.empty(1, np.int32)
     run = max(_RUN_BYTES // (8 * words * TILE), 1)
     for start in range(0, tiles, run):

@@ -162,9 +162,7 @@ def scan(
     count, nlist = len(batch[0]), len(tiles.radii)
     queries = prepare(tiles, matrices, params, batch, scaler)
     best = shortlists.open_all(count, k, width)
-    for q in range(len(radii)):
-        if radii[q] < FAR / 2:  # a query that is too far out to visit anything is farther than this
-            best.radii[q] = radii[q] * (1 + 1e-6) + 1e-15  # so that the floor clears it
+    shortlists.narrow(best, radii, FAR / 2)  # a query too far out to visit anything is past that
     exact = params.margin == np.inf
     sizes = tiles.radii if exact else tiles.spreads
     rules, least = np.empty((0 if exact else count, 3), np.float32), np.empty(0 if exact else count)
