@@ -1,5 +1,7 @@
 # Build from the repository's root: docker build -f deploy/Dockerfile -t knnd .
 FROM python:3.15-slim
+# LightGBM, which tuning uses, needs OpenMP's library.
+RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 && rm -r /var/lib/apt/lists/*
 COPY pyproject.toml constraints.txt README.md LICENSE /src/
 COPY client /src/client
 COPY server /src/server

@@ -51,6 +51,8 @@ class BaseClient[Handle: BaseModel]:
         tags: Any = None,
         keep: Any = None,
         sample_weight: Any = None,
+        groups: Any = None,
+        order: Any = None,
         replace: bool = False,
         **options: Any,
     ) -> Call[Handle]:
@@ -72,6 +74,10 @@ class BaseClient[Handle: BaseModel]:
 
             Each of these can name columns of X instead, where later calls then find it. Such
             columns are not features, except for tags.
+        groups, order
+            A column's name, or a value for each row. Tuning, evaluation and calibration then judge
+            each row on other groups alone, or on earlier rows alone. Both are stored as tags, and
+            the groups are not a feature.
         replace
             Whether to swap out a model of the same name, rather than refuse.
         options
@@ -80,6 +86,7 @@ class BaseClient[Handle: BaseModel]:
         given = {"labels": labels, "targets": targets, "ids": ids, "tags": tags}
         given |= {"keep": keep, "sample_weight": sample_weight}
         rows, settings = roles.read_for_fit(X, given, checked(options))
+        rows, settings = roles.with_judging(rows, settings, {"groups": groups, "order": order})
         request = m.CreateModelRequest(
             _named(name), rows, len(rows), request_id(), settings, bool(replace)
         )

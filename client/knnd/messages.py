@@ -63,6 +63,8 @@ class ModelInfo(Tabular):
     form: str = ""
     id_kind: str = ""
     tag_kinds: tuple[str, ...] = ()
+    guide: str = ""
+    calibration_rows: int = 0
     kept: tuple[str, ...] = ()
     kept_kinds: tuple[str, ...] = ()
 
@@ -152,6 +154,7 @@ class QueryRequest:
     include: tuple[str, ...] = ()
     stored: bool = False
     unlimited: bool = False
+    precision: float | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -201,6 +204,7 @@ class QueryResponse(Tabular):
     counts: Array | None = None
     truncated: Array | None = None
     ids: Column | None = None
+    sure: Array | None = None
 
     def _table(self) -> dict[str, Any]:
         """A line for each row. The neighbours have a table of their own."""
@@ -302,6 +306,12 @@ class CopyModelRequest:
 
 
 @dataclass(frozen=True)
+class TuneModelRequest:
+    model: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Condensation:
     """What condensing kept, and the accuracy with and without it on rows that played no part."""
 
@@ -368,6 +378,8 @@ class Evaluation(Tabular):
     contrast: float | None = None
     baselines: tuple[Baseline, ...] = ()
     notes: tuple[str, ...] = ()
+    answered: Array | None = None
+    answered_precision: Array | None = None
 
     def _headline(self) -> dict[str, Any]:
         names = "method", "rows", "k", "weights", "accuracy", "rmse", "mae", "r2"
@@ -439,6 +451,7 @@ BACKUP = Rpc("Backup", Empty, BackupResponse, slow=True)
 EXPORT_MODEL = Rpc("ExportModel", ModelRequest, ExportModelResponse, slow=True)
 LOAD_MODEL = Rpc("LoadModel", LoadModelRequest, ModelResponse, "data", writes=True, slow=True)
 COPY_MODEL = Rpc("CopyModel", CopyModelRequest, CopyModelResponse, writes=True, slow=True)
+TUNE_MODEL = Rpc("TuneModel", TuneModelRequest, ModelResponse, writes=True, slow=True)
 EVALUATE = Rpc("Evaluate", EvaluateRequest, Evaluation, "rows", slow=True)
 CALIBRATE = Rpc("Calibrate", CalibrateRequest, Empty, "rows", writes=True, slow=True)
 FIND_SUSPECTS = Rpc("FindSuspects", FindSuspectsRequest, Suspects, slow=True)

@@ -26,7 +26,13 @@ _UNARY_ROWS, _UNARY_BYTES, _UNARY_NEIGHBORS = 256, 1 << 20, 1 << 16
 
 
 _UNARY_INCLUDED = 256  # neighbours, whose columns can be of any size
-_EXTRAS = {"coverage": float, "bandwidth": float, "radius": float, "method": str}
+_EXTRAS = {
+    "coverage": float,
+    "bandwidth": float,
+    "radius": float,
+    "precision": float,
+    "method": str,
+}
 
 
 def _plain(name: str, value: Any) -> Any:
@@ -80,6 +86,11 @@ def _ragged(reply: QueryResponse) -> list[Within]:
         Within(*(take(field, slice(first, last)) for field in fields), cut)  # type: ignore[call-arg]
         for first, last, cut in zip([0, *ends], ends, reply.truncated.tolist(), strict=False)
     ]
+
+
+def _predictions(reply: QueryResponse) -> Array:
+    found: Array = presented(reply.predictions)
+    return found if reply.sure is None else np.ma.masked_array(found, ~reply.sure)
 
 
 def request_id() -> str:
@@ -191,8 +202,13 @@ class BaseModel:
 
     @operation
     def predict(self, /, Q: Any, **options: Any) -> Call[Array]:
-        """Each row's label or target: shape (rows,), or (rows, outputs) for several outputs."""
-        return self._query(Q, (Output.PREDICTION,), options, lambda r: presented(r.predictions))
+        """Each row's label or target: shape (rows,), or (rows, outputs) for several outputs.
+
+        precision
+            Answer only the rows of which at least this share is right. The result is then a
+            NumPy masked array, masked where the model is unsure.
+        """
+        return self._query(Q, (Output.PREDICTION,), options, _predictions)
 
     @operation
     def predict_proba(self, /, Q: Any, **options: Any) -> Call[Array]:
@@ -301,15 +317,32 @@ class BaseModel:
         return single(m.EVALUATE, request, presented)
 
     @operation
-    def calibrate(self, /, X: Any, *, labels: Any = None, targets: Any = None) -> Call[None]:
-        """Has sets, intervals and novelty rest on these held-out rows.
+    def calibrate(
+        self, /, X: Any, *, labels: Any = None, targets: Any = None, tags: Any = None
+    ) -> Call[None]:
+        """Has sets, intervals, precision and novelty rest on these held-out rows.
 
-        None restores leave-one-out.
+        Under a filter, those whose tags pass it are used. None restores leave-one-out.
         """
-        rows = None if X is None else self._rows(X, labels=labels, targets=targets)
+        rows = None if X is None else self._rows(X, labels=labels, targets=targets, tags=tags)
         return single(
             m.CALIBRATE, m.CalibrateRequest(self.name, rows, len(rows or ())), lambda _: None
         )
+
+    @operation
+    def tune(self, /, **options: Any) -> Call[ModelInfo]:
+        """Tunes the model again, on the points that it holds now, while it serves.
+
+        Settings that were named at fit stay. Options can name k and weights, turn the guide off or
+        on, and name tags as groups and order.
+        """
+
+        def finish(reply: m.ModelResponse) -> ModelInfo:
+            self._settings, self._k = reply.info.settings, reply.info.settings.k
+            self.revision = reply.info.revision
+            return presented(reply.info)  # type: ignore[no-any-return]
+
+        return single(m.TUNE_MODEL, m.TuneModelRequest(self.name, checked(options)), finish)
 
     @operation
     def suspects(self, /, k: int | None = None) -> Call[m.Suspects]:

@@ -94,7 +94,18 @@ class Settings:
         lambda r: 0 < r <= 1,
     )
     device: str = _option("auto", "Where to search", "auto, cpu, cuda or cuda:N", _DEVICE.fullmatch)
-    tune: bool = _option(False, "Choose k, weights, metric and column weights", "true or false")
+    tune: bool = _option(
+        False, "Choose k, weights, metric, column weights and a guide", "true or false"
+    )
+    guide: bool = _option(
+        True, "Whether tuning may add a quick model's scores as coordinates", "true or false"
+    )
+    groups: str = _option(
+        "", "The column whose values are each judged as unseen", "a column's name"
+    )
+    order: str = _option(
+        "", "The column by which rows are judged on earlier ones", "a column's name"
+    )
     shards: int = _count(1, "How many parts to spread over a Dask cluster", 4096)
 
     ignore: tuple[str, ...] = _columns("Columns to leave out")

@@ -137,6 +137,8 @@ def _fit_flag(name: str) -> tuple[str, Any, Any]:
     )
     text += f" Default: {default}." if default and "one of" not in option.expected else ""
     names = [f"--{name.replace('_', '-')}", *(["-k"] if name == "k" else [])]
+    if default is True:
+        names[0] += f"/--no-{name}"
     kind: Any = list[str] if option.kind is tuple else option.kind
     return name, Annotated[kind | None, flag(text, "Model", *names, show_default=False)], None
 

@@ -20,7 +20,7 @@ from knnd_cli.terminal import printable
 COMMANDS = {
     "Start here": {"demo": "serving", "serve": "serving", "fit": "models", "predict": "scoring"},
     "Models": dict.fromkeys(
-        ["models", "info", "drop", "copy", "export", "load", "backup", "recover"], "models"
+        ["models", "info", "tune", "drop", "copy", "export", "load", "backup", "recover"], "models"
     )
     | {"health": "serving"},
     "Points": {"neighbors": "scoring"}

@@ -136,3 +136,29 @@ def read_for_fit(
         if declared:
             options["categorical"] = (*options.get("categorical", ()), *declared)
     return rows, options
+
+
+def with_judging(
+    rows: Rows, options: dict[str, Any], given: Mapping[str, Any]
+) -> tuple[Rows, dict[str, Any]]:
+    """With `groups` and `order` among the tags, and the options naming those."""
+    options, tags = dict(options), dict(rows.tags or {})
+    table = rows.points if isinstance(rows.points, dict) else {}
+    for option, value in given.items():
+        if isinstance(value, str):
+            name = options[option] = match_name(value, tags) or _find(option, value, table)
+            if name not in tags:
+                tags[name] = table[name]
+                options["tag_names"] = (*options.get("tag_names", ()), name)
+        elif value is not None:
+            if option in tags:
+                raise InvalidInput(f"a tag is called {option} already; pass {option}={option!r}")
+            options[option], tags[option] = option, inputs.as_column(value, option)
+    if isinstance(given["groups"], str) and (name := options["groups"]) in table:
+        if len(table) == 1:
+            raise InvalidInput(f"the table has no column besides {show(name)}")
+        rows = dataclasses.replace(rows, points={n: c for n, c in table.items() if n != name})
+        for option in ("ignore", "numeric", "free_text"):
+            if option in options:
+                options[option] = tuple(n for n in options[option] if not match_name(n, [name]))
+    return dataclasses.replace(rows, tags=tags or None), options

@@ -32,7 +32,7 @@ OUTPUT_WITHIN: Output
 OUTPUT_EXPLANATION: Output
 
 class Settings(_message.Message):
-    __slots__ = ("k", "weights", "metric", "scale", "index", "device", "p", "text", "recall", "tune", "class_weights", "shards", "ignore", "categorical", "numeric", "date_format", "nbits", "hnsw_m", "nlist", "nprobe", "ef_search", "candidates", "answer_names", "id_name", "tag_names", "free_text", "decimal", "embed", "id_type", "label_type", "kept_names", "weight_name")
+    __slots__ = ("k", "weights", "metric", "scale", "index", "device", "p", "text", "recall", "tune", "class_weights", "shards", "guide", "groups", "order", "ignore", "categorical", "numeric", "date_format", "nbits", "hnsw_m", "nlist", "nprobe", "ef_search", "candidates", "answer_names", "id_name", "tag_names", "free_text", "decimal", "embed", "id_type", "label_type", "kept_names", "weight_name")
     K_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     METRIC_FIELD_NUMBER: _ClassVar[int]
@@ -45,6 +45,9 @@ class Settings(_message.Message):
     TUNE_FIELD_NUMBER: _ClassVar[int]
     CLASS_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
+    GUIDE_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    ORDER_FIELD_NUMBER: _ClassVar[int]
     IGNORE_FIELD_NUMBER: _ClassVar[int]
     CATEGORICAL_FIELD_NUMBER: _ClassVar[int]
     NUMERIC_FIELD_NUMBER: _ClassVar[int]
@@ -77,6 +80,9 @@ class Settings(_message.Message):
     tune: bool
     class_weights: str
     shards: int
+    guide: bool
+    groups: str
+    order: str
     ignore: _containers.RepeatedScalarFieldContainer[str]
     categorical: _containers.RepeatedScalarFieldContainer[str]
     numeric: _containers.RepeatedScalarFieldContainer[str]
@@ -97,7 +103,7 @@ class Settings(_message.Message):
     label_type: str
     kept_names: _containers.RepeatedScalarFieldContainer[str]
     weight_name: str
-    def __init__(self, k: _Optional[int] = ..., weights: _Optional[str] = ..., metric: _Optional[str] = ..., scale: _Optional[str] = ..., index: _Optional[str] = ..., device: _Optional[str] = ..., p: _Optional[float] = ..., text: _Optional[str] = ..., recall: _Optional[float] = ..., tune: _Optional[bool] = ..., class_weights: _Optional[str] = ..., shards: _Optional[int] = ..., ignore: _Optional[_Iterable[str]] = ..., categorical: _Optional[_Iterable[str]] = ..., numeric: _Optional[_Iterable[str]] = ..., date_format: _Optional[str] = ..., nbits: _Optional[int] = ..., hnsw_m: _Optional[int] = ..., nlist: _Optional[int] = ..., nprobe: _Optional[int] = ..., ef_search: _Optional[int] = ..., candidates: _Optional[int] = ..., answer_names: _Optional[_Iterable[str]] = ..., id_name: _Optional[str] = ..., tag_names: _Optional[_Iterable[str]] = ..., free_text: _Optional[_Iterable[str]] = ..., decimal: _Optional[str] = ..., embed: _Optional[str] = ..., id_type: _Optional[str] = ..., label_type: _Optional[str] = ..., kept_names: _Optional[_Iterable[str]] = ..., weight_name: _Optional[str] = ...) -> None: ...
+    def __init__(self, k: _Optional[int] = ..., weights: _Optional[str] = ..., metric: _Optional[str] = ..., scale: _Optional[str] = ..., index: _Optional[str] = ..., device: _Optional[str] = ..., p: _Optional[float] = ..., text: _Optional[str] = ..., recall: _Optional[float] = ..., tune: _Optional[bool] = ..., class_weights: _Optional[str] = ..., shards: _Optional[int] = ..., guide: _Optional[bool] = ..., groups: _Optional[str] = ..., order: _Optional[str] = ..., ignore: _Optional[_Iterable[str]] = ..., categorical: _Optional[_Iterable[str]] = ..., numeric: _Optional[_Iterable[str]] = ..., date_format: _Optional[str] = ..., nbits: _Optional[int] = ..., hnsw_m: _Optional[int] = ..., nlist: _Optional[int] = ..., nprobe: _Optional[int] = ..., ef_search: _Optional[int] = ..., candidates: _Optional[int] = ..., answer_names: _Optional[_Iterable[str]] = ..., id_name: _Optional[str] = ..., tag_names: _Optional[_Iterable[str]] = ..., free_text: _Optional[_Iterable[str]] = ..., decimal: _Optional[str] = ..., embed: _Optional[str] = ..., id_type: _Optional[str] = ..., label_type: _Optional[str] = ..., kept_names: _Optional[_Iterable[str]] = ..., weight_name: _Optional[str] = ...) -> None: ...
 
 class ColumnInfo(_message.Message):
     __slots__ = ("name", "kind", "note", "weight", "warning", "size", "unseen")
@@ -130,7 +136,7 @@ class Tuning(_message.Message):
     def __init__(self, measure: _Optional[str] = ..., rows: _Optional[int] = ..., before: _Optional[float] = ..., after: _Optional[float] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("name", "task", "count", "dimensions", "settings", "index", "device", "classes", "columns", "tags", "revision", "damage", "measured_recall", "recall_samples", "tuning", "form", "id_kind", "tag_kinds", "kept", "kept_kinds")
+    __slots__ = ("name", "task", "count", "dimensions", "settings", "index", "device", "classes", "columns", "tags", "revision", "damage", "measured_recall", "recall_samples", "tuning", "form", "id_kind", "tag_kinds", "kept", "kept_kinds", "guide", "calibration_rows")
     NAME_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
@@ -151,6 +157,8 @@ class ModelInfo(_message.Message):
     TAG_KINDS_FIELD_NUMBER: _ClassVar[int]
     KEPT_FIELD_NUMBER: _ClassVar[int]
     KEPT_KINDS_FIELD_NUMBER: _ClassVar[int]
+    GUIDE_FIELD_NUMBER: _ClassVar[int]
+    CALIBRATION_ROWS_FIELD_NUMBER: _ClassVar[int]
     name: str
     task: str
     count: int
@@ -171,7 +179,9 @@ class ModelInfo(_message.Message):
     tag_kinds: _containers.RepeatedScalarFieldContainer[str]
     kept: _containers.RepeatedScalarFieldContainer[str]
     kept_kinds: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., task: _Optional[str] = ..., count: _Optional[int] = ..., dimensions: _Optional[int] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., index: _Optional[str] = ..., device: _Optional[str] = ..., classes: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., columns: _Optional[_Iterable[_Union[ColumnInfo, _Mapping]]] = ..., tags: _Optional[_Iterable[str]] = ..., revision: _Optional[str] = ..., damage: _Optional[str] = ..., measured_recall: _Optional[float] = ..., recall_samples: _Optional[int] = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., form: _Optional[str] = ..., id_kind: _Optional[str] = ..., tag_kinds: _Optional[_Iterable[str]] = ..., kept: _Optional[_Iterable[str]] = ..., kept_kinds: _Optional[_Iterable[str]] = ...) -> None: ...
+    guide: str
+    calibration_rows: int
+    def __init__(self, name: _Optional[str] = ..., task: _Optional[str] = ..., count: _Optional[int] = ..., dimensions: _Optional[int] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ..., index: _Optional[str] = ..., device: _Optional[str] = ..., classes: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., columns: _Optional[_Iterable[_Union[ColumnInfo, _Mapping]]] = ..., tags: _Optional[_Iterable[str]] = ..., revision: _Optional[str] = ..., damage: _Optional[str] = ..., measured_recall: _Optional[float] = ..., recall_samples: _Optional[int] = ..., tuning: _Optional[_Union[Tuning, _Mapping]] = ..., form: _Optional[str] = ..., id_kind: _Optional[str] = ..., tag_kinds: _Optional[_Iterable[str]] = ..., kept: _Optional[_Iterable[str]] = ..., kept_kinds: _Optional[_Iterable[str]] = ..., guide: _Optional[str] = ..., calibration_rows: _Optional[int] = ...) -> None: ...
 
 class CreateModelRequest(_message.Message):
     __slots__ = ("model", "rows", "total_rows", "request_id", "settings", "replace")
@@ -252,7 +262,7 @@ class Condition(_message.Message):
     def __init__(self, tag: _Optional[str] = ..., test: _Optional[str] = ..., values: _Optional[_Union[_data_pb2.Column, _Mapping]] = ...) -> None: ...
 
 class QueryRequest(_message.Message):
-    __slots__ = ("model", "points", "outputs", "k", "weights", "where", "classes_key", "recall", "coverage", "method", "bandwidth", "radius", "include", "stored", "unlimited")
+    __slots__ = ("model", "points", "outputs", "k", "weights", "where", "classes_key", "recall", "coverage", "method", "bandwidth", "radius", "include", "stored", "unlimited", "precision")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     POINTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -268,6 +278,7 @@ class QueryRequest(_message.Message):
     INCLUDE_FIELD_NUMBER: _ClassVar[int]
     STORED_FIELD_NUMBER: _ClassVar[int]
     UNLIMITED_FIELD_NUMBER: _ClassVar[int]
+    PRECISION_FIELD_NUMBER: _ClassVar[int]
     model: str
     points: _data_pb2.Points
     outputs: _containers.RepeatedScalarFieldContainer[Output]
@@ -283,7 +294,8 @@ class QueryRequest(_message.Message):
     include: _containers.RepeatedScalarFieldContainer[str]
     stored: bool
     unlimited: bool
-    def __init__(self, model: _Optional[str] = ..., points: _Optional[_Union[_data_pb2.Points, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, str]]] = ..., k: _Optional[int] = ..., weights: _Optional[str] = ..., where: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ..., classes_key: _Optional[str] = ..., recall: _Optional[float] = ..., coverage: _Optional[float] = ..., method: _Optional[str] = ..., bandwidth: _Optional[float] = ..., radius: _Optional[float] = ..., include: _Optional[_Iterable[str]] = ..., stored: _Optional[bool] = ..., unlimited: _Optional[bool] = ...) -> None: ...
+    precision: float
+    def __init__(self, model: _Optional[str] = ..., points: _Optional[_Union[_data_pb2.Points, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, str]]] = ..., k: _Optional[int] = ..., weights: _Optional[str] = ..., where: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ..., classes_key: _Optional[str] = ..., recall: _Optional[float] = ..., coverage: _Optional[float] = ..., method: _Optional[str] = ..., bandwidth: _Optional[float] = ..., radius: _Optional[float] = ..., include: _Optional[_Iterable[str]] = ..., stored: _Optional[bool] = ..., unlimited: _Optional[bool] = ..., precision: _Optional[float] = ...) -> None: ...
 
 class Neighbors(_message.Message):
     __slots__ = ("ids", "distances", "labels", "targets", "columns", "weights", "shares")
@@ -304,7 +316,7 @@ class Neighbors(_message.Message):
     def __init__(self, ids: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., distances: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., labels: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., targets: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., columns: _Optional[_Union[_data_pb2.NeighborColumns, _Mapping]] = ..., weights: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., shares: _Optional[_Union[_data_pb2.NeighborColumns, _Mapping]] = ...) -> None: ...
 
 class QueryResponse(_message.Message):
-    __slots__ = ("predictions", "probabilities", "neighbors", "classes", "classes_key", "revision", "sets", "low", "high", "novelty", "log_density", "counts", "truncated", "ids")
+    __slots__ = ("predictions", "probabilities", "neighbors", "classes", "classes_key", "revision", "sets", "low", "high", "novelty", "log_density", "counts", "truncated", "ids", "sure")
     PREDICTIONS_FIELD_NUMBER: _ClassVar[int]
     PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
     NEIGHBORS_FIELD_NUMBER: _ClassVar[int]
@@ -319,6 +331,7 @@ class QueryResponse(_message.Message):
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     TRUNCATED_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
+    SURE_FIELD_NUMBER: _ClassVar[int]
     predictions: _data_pb2.Column
     probabilities: _data_pb2.Tensor
     neighbors: Neighbors
@@ -333,7 +346,8 @@ class QueryResponse(_message.Message):
     counts: _data_pb2.Tensor
     truncated: _data_pb2.Tensor
     ids: _data_pb2.Column
-    def __init__(self, predictions: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., probabilities: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., neighbors: _Optional[_Union[Neighbors, _Mapping]] = ..., classes: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., classes_key: _Optional[str] = ..., revision: _Optional[str] = ..., sets: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., low: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., high: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., novelty: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., log_density: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., counts: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., truncated: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., ids: _Optional[_Union[_data_pb2.Column, _Mapping]] = ...) -> None: ...
+    sure: _data_pb2.Tensor
+    def __init__(self, predictions: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., probabilities: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., neighbors: _Optional[_Union[Neighbors, _Mapping]] = ..., classes: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., classes_key: _Optional[str] = ..., revision: _Optional[str] = ..., sets: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., low: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., high: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., novelty: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., log_density: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., counts: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., truncated: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., ids: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., sure: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class StreamQueryRequest(_message.Message):
     __slots__ = ("query",)
@@ -603,6 +617,20 @@ class EvaluateRequest(_message.Message):
     baselines: bool
     def __init__(self, model: _Optional[str] = ..., rows: _Optional[_Union[_data_pb2.Rows, _Mapping]] = ..., total_rows: _Optional[int] = ..., max_k: _Optional[int] = ..., baselines: _Optional[bool] = ...) -> None: ...
 
+class TuneModelRequest(_message.Message):
+    __slots__ = ("model", "settings")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    settings: Settings
+    def __init__(self, model: _Optional[str] = ..., settings: _Optional[_Union[Settings, _Mapping]] = ...) -> None: ...
+
+class TuneModelResponse(_message.Message):
+    __slots__ = ("info",)
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    info: ModelInfo
+    def __init__(self, info: _Optional[_Union[ModelInfo, _Mapping]] = ...) -> None: ...
+
 class Baseline(_message.Message):
     __slots__ = ("name", "score", "seconds")
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -614,7 +642,7 @@ class Baseline(_message.Message):
     def __init__(self, name: _Optional[str] = ..., score: _Optional[float] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class EvaluateResponse(_message.Message):
-    __slots__ = ("method", "rows", "k", "weights", "accuracy", "rmse", "mae", "r2", "ks", "weightings", "errors", "best_k", "best_weights", "root_n", "classes", "confusion", "precision", "recall", "support", "duplicates", "unseen_labels", "contrast", "baselines", "notes")
+    __slots__ = ("method", "rows", "k", "weights", "accuracy", "rmse", "mae", "r2", "ks", "weightings", "errors", "best_k", "best_weights", "root_n", "classes", "confusion", "precision", "recall", "support", "duplicates", "unseen_labels", "contrast", "baselines", "notes", "answered", "answered_precision")
     METHOD_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     K_FIELD_NUMBER: _ClassVar[int]
@@ -639,6 +667,8 @@ class EvaluateResponse(_message.Message):
     CONTRAST_FIELD_NUMBER: _ClassVar[int]
     BASELINES_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
+    ANSWERED_FIELD_NUMBER: _ClassVar[int]
+    ANSWERED_PRECISION_FIELD_NUMBER: _ClassVar[int]
     method: str
     rows: int
     k: int
@@ -663,7 +693,9 @@ class EvaluateResponse(_message.Message):
     contrast: float
     baselines: _containers.RepeatedCompositeFieldContainer[Baseline]
     notes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, method: _Optional[str] = ..., rows: _Optional[int] = ..., k: _Optional[int] = ..., weights: _Optional[str] = ..., accuracy: _Optional[float] = ..., rmse: _Optional[float] = ..., mae: _Optional[float] = ..., r2: _Optional[float] = ..., ks: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., weightings: _Optional[_Iterable[str]] = ..., errors: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., best_k: _Optional[int] = ..., best_weights: _Optional[str] = ..., root_n: _Optional[float] = ..., classes: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., confusion: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., precision: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., recall: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., support: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., duplicates: _Optional[int] = ..., unseen_labels: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., contrast: _Optional[float] = ..., baselines: _Optional[_Iterable[_Union[Baseline, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+    answered: _data_pb2.Tensor
+    answered_precision: _data_pb2.Tensor
+    def __init__(self, method: _Optional[str] = ..., rows: _Optional[int] = ..., k: _Optional[int] = ..., weights: _Optional[str] = ..., accuracy: _Optional[float] = ..., rmse: _Optional[float] = ..., mae: _Optional[float] = ..., r2: _Optional[float] = ..., ks: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., weightings: _Optional[_Iterable[str]] = ..., errors: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., best_k: _Optional[int] = ..., best_weights: _Optional[str] = ..., root_n: _Optional[float] = ..., classes: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., confusion: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., precision: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., recall: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., support: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., duplicates: _Optional[int] = ..., unseen_labels: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., contrast: _Optional[float] = ..., baselines: _Optional[_Iterable[_Union[Baseline, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., answered: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., answered_precision: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class CalibrateRequest(_message.Message):
     __slots__ = ("model", "rows", "total_rows")

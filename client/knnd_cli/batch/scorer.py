@@ -38,6 +38,10 @@ class Extras:
     coverage: Annotated[
         float | None, flag("Add a set of labels, or an interval, with this coverage.", "Output")
     ] = None
+    precision: Annotated[
+        float | None,
+        flag("Leave unsure rows blank, so that this share of the rest is right.", "Output"),
+    ] = None
     novelty: Annotated[
         bool, flag("Add a p-value: small means unlike the stored points.", "Output", "--novelty")
     ] = False
@@ -74,6 +78,7 @@ class Scorer:
         self._model, self._extras, self._predicting = model, extras, predicting
         self._options = options | {
             "coverage": extras.coverage,
+            "precision": extras.precision,
             "include": include or extras.explain,
         }
         wanted = {
@@ -150,6 +155,8 @@ class Scorer:
         columns, extras = Columns(), self._extras
         if (predictions := reply.predictions) is not None:
             columns |= spread("prediction", predictions, self._target_names)
+            if reply.sure is not None:
+                columns = {n: pc.if_else(to_arrow(reply.sure), c, None) for n, c in columns.items()}
             if extras.unknown is not None and reply.novelty is not None:
                 known = to_arrow(reply.novelty > extras.unknown)
                 other = None if reply.classes is None else UNKNOWN

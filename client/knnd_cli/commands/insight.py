@@ -103,10 +103,14 @@ def plot(
 
 
 def calibrate(name: Name, file: File, roles: Roles, form: FileForm, connection: Connection) -> None:
-    """Have sets, intervals and novelty rest on held-out rows, rather than on leave-one-out."""
-    answers = Roles(roles.classify, roles.regress)
-    with connection.model(name) as model, read_rows(file, form, answers, model.info()) as read:
-        model.calibrate(read[0], **read[1])
+    """Have sets, intervals, precision and novelty rest on held-out rows, not on leave-one-out."""
+    answers = Roles(roles.classify, roles.regress, tags=roles.tags)
+    with (
+        connection.model(name) as model,
+        read_rows(file, form, answers, model.info(), stored=True) as (points, given),
+    ):
+        given.pop("ids", None)
+        model.calibrate(points, **given)
     print(f"Calibrated {name}.")
 
 

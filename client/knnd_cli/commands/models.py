@@ -1,4 +1,4 @@
-"""fit, models, info, drop, copy, export, load, backup and recover."""
+"""fit, tune, models, info, drop, copy, export, load, backup and recover."""
 
 import time
 import warnings
@@ -39,6 +39,11 @@ def _print_info(info: knnd.ModelInfo) -> None:
         facts["tags"] = ", ".join(info.tags)
     if info.kept:
         facts["kept"] = ", ".join(info.kept)
+    facts |= {
+        name: getattr(info, name) for name in ("guide", "groups", "order") if getattr(info, name)
+    }
+    if info.calibration_rows:
+        facts["calibration"] = f"{info.calibration_rows:,} held-out rows"
     if tuning := info.tuning:
         facts["tuning"] = (
             f"{tuning.measure} {figure(tuning.before)} before and {figure(tuning.after)} after, "
@@ -83,6 +88,25 @@ def fit(
     for column in info.columns:
         if column.warning:
             note(f"knnd: warning: column {show(column.name)} {column.warning}")
+
+
+def tune(
+    name: Name,
+    connection: Connection,
+    k: Annotated[int | None, flag("Keep this k.", None, "--k", "-k")] = None,
+    weights: Annotated[str | None, flag("Keep this weighting.")] = None,
+    guide: Annotated[
+        bool | None, flag("Whether to try a guide.", None, "--guide/--no-guide")
+    ] = None,
+    groups: Annotated[str | None, flag("A tag whose values are each judged as unseen.")] = None,
+    order: Annotated[str | None, flag("A tag by which rows are judged on earlier ones.")] = None,
+) -> None:
+    """Tune a model again on the points that it holds now, while it serves."""
+    start = time.perf_counter()
+    with connection.model(name) as model, progress("Tuning"):
+        info = model.tune(k=k, weights=weights, guide=guide, groups=groups, order=order)
+    print(f"Tuned {name} in {time.perf_counter() - start:.1f} s.\n")
+    _print_info(info)
 
 
 def models(connection: Connection, as_json: AsJson = False) -> None:

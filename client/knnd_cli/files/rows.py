@@ -156,6 +156,11 @@ def read_rows(
             weight = match_name(info.weight_name, source.names)
         if not ids and info and stored and info.id_name:
             ids = match_name(info.id_name, source.names)
+        for option in ("groups", "order"):
+            if options.get(option):
+                column = options[option] = source.find(options[option])
+                if option == "groups" or column in find_all(source, options.get("ignore")):
+                    tags[column] = column
         if not (ids or with_points or (ids := match_name("id", source.names))):
             raise source.refusal("say which column holds the ids, with --ids")
         taken = [*filter(None, [label, ids, weight]), *targets, *tags.values(), *kept.values()]

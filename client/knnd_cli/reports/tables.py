@@ -33,9 +33,9 @@ def evaluation(result: Evaluation, most_classes: int) -> Iterator[Table]:
         f"error {percent(lowest)}" if classifying else f"RMSE {lowest:,.5g}"
     )
     title = (
-        f"{result.rows:,} rows, by {result.method}"
-        if result.method != "given rows"
-        else f"{result.rows:,} given rows"
+        f"{result.rows:,} given rows"
+        if result.method == "given rows"
+        else f"{result.rows:,} rows, by {result.method}"
     )
     yield Table(
         f"{title}, with k={result.k} and {result.weights} weights",
@@ -58,6 +58,15 @@ def evaluation(result: Evaluation, most_classes: int) -> Iterator[Table]:
         ["k", *result.weightings],
         rows,
     )
+
+    if result.answered is not None and result.answered_precision is not None:
+        steps = np.unique(result.answered.searchsorted([0.25, 0.5, 0.7, 0.8, 0.9, 0.95, 1]))
+        pairs = zip(result.answered[steps], result.answered_precision[steps], strict=True)
+        yield Table(
+            "Answering only the surest rows",
+            ["answered", "right"],
+            [[percent(share), percent(right)] for share, right in pairs],
+        )
 
     if (
         result.classes is not None

@@ -14,7 +14,7 @@ from knnd.values import Rows
 from knnd_server.distributed import worker_tasks
 from knnd_server.distributed.cluster import Cluster
 from knnd_server.distributed.remote_segment import RemoteSegment
-from knnd_server.models.schema import Schema, check_distinct
+from knnd_server.models.schema import NOT_TUNED, Schema, check_distinct
 from knnd_server.models.segment import Segment
 from knnd_server.models.segment_files import write_segment
 from knnd_server.models.version import Part, Version
@@ -45,9 +45,7 @@ class DaskSharding:
 
     def fit(self, folder: Folder, pieces: Iterator[Rows], options: dict[str, Any]) -> Version:
         if options.get("tune"):
-            raise InvalidInput(
-                "a sharded model cannot be tuned; tune a sample, and name the settings it finds"
-            )
+            raise InvalidInput(NOT_TUNED)
         schema, pieces = self._fit_schema(folder, pieces, options)
         schema, counters, parts = dataclasses.replace(schema, sharded=True), Counters(), []
         anywhere = dataclasses.replace(schema.settings, device="auto")  # the workers have the GPUs

@@ -8,7 +8,7 @@ import numpy as np
 
 from knnd.errors import show
 from knnd.messages import ColumnInfo
-from knnd.values import POINTS, Array, Features, Sparse
+from knnd.values import POINTS, Array, Features, Rows, Sparse
 from knnd_server.features.lexicon import Lexicon
 from knnd_server.search.points import PointSet
 
@@ -32,6 +32,20 @@ class Encoding(ABC):
 
     @abstractmethod
     def encode(self, selected: Any, first_row: int) -> PointSet: ...
+
+    def encode_stored(self, rows: Rows) -> PointSet:
+        """Of checked rows whose answers the encoding may have learned from."""
+        return self.encode(rows.points, 0)
+
+    @property
+    def plain(self) -> "Encoding":
+        """Without what was learned from answers, besides column weights."""
+        return self
+
+    @property
+    def guide_name(self) -> str:
+        """What kind of model guides it, if any does."""
+        return ""
 
     def embedded(self, features: Features) -> Features:
         """With the slow part of `select` done, so that it need not be done under a lock."""

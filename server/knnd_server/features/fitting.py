@@ -23,6 +23,7 @@ from knnd_server.features.columns import (
     NumberColumn,
     left_out,
 )
+from knnd_server.features.guides.encoding import LearnedEncoding
 from knnd_server.features.kinds import VECTOR, infer
 from knnd_server.features.leaks import guarded
 from knnd_server.features.sparse import SparseEncoding
@@ -32,6 +33,7 @@ from knnd_server.workspace import claim
 
 _KINDS: dict[str, type[Encoding]] = {
     "array": ArrayEncoding,
+    "learned": LearnedEncoding,
     "sparse": SparseEncoding,
     "table": TableEncoding,
     "text": TextEncoding,
@@ -156,9 +158,8 @@ def fit_encoding(rows: Rows, named: dict[str, Any]) -> tuple[Encoding, Settings]
 
 def form_name(encoding: Encoding) -> str:
     """What the model was fitted on, as users see it."""
-    return (
-        "text" if isinstance(encoding, TableEncoding) and encoding.is_one_text else _kind(encoding)
-    )
+    plain = encoding.plain
+    return "text" if isinstance(plain, TableEncoding) and plain.is_one_text else _kind(plain)
 
 
 def _kind(encoding: Encoding) -> str:
@@ -166,9 +167,12 @@ def _kind(encoding: Encoding) -> str:
 
 
 def to_record(encoding: Encoding) -> dict[str, Any]:
-    return {"kind": _kind(encoding)} | encoding.to_record()
+    base = {} if encoding.plain is encoding else {"base": to_record(encoding.plain)}
+    return {"kind": _kind(encoding)} | encoding.to_record() | base
 
 
 def from_record(record: dict[str, Any]) -> Encoding:
     fields = dict(record)
+    if "base" in fields:
+        fields["base"] = from_record(fields["base"])
     return _KINDS[fields.pop("kind")].from_record(fields)

@@ -18,7 +18,7 @@ from knnd.errors import InvalidInput
 from knnd.messages import Baseline
 from knnd.values import Rows
 from knnd_server.cancellation import check_cancelled
-from knnd_server.insight import validation
+from knnd_server.insight import judging, validation
 from knnd_server.insight.split import Split
 from knnd_server.models.tasks import CLASSIFICATION
 from knnd_server.models.version import Version
@@ -77,9 +77,10 @@ def compare(version: Version, given: Rows | None) -> tuple[tuple[Baseline, ...],
     """Each learner's accuracy or RMSE, and a note on the split."""
     live, settings = version.live_rows(), version.schema.settings
     claim(min(len(live) // 5 if given is None else len(given), _MOST_TESTED) * version.row_bytes)
+    learned = given is None
     if given is None:
-        tested = validation.sample_of(live, min(len(live) // 5, _MOST_TESTED))
-        given, live = version.read(tested), validation.without(live, tested)
+        tested, live = judging.set_aside(version, _MOST_TESTED)
+        given = version.read(validation.sample_of(tested, _MOST_TESTED))
     elif len(given) > _MOST_TESTED:
         given = given[validation.sample_of(np.arange(len(given)), _MOST_TESTED)]
     if len(given) == 0 or len(live) < 4:
@@ -90,11 +91,14 @@ def compare(version: Version, given: Rows | None) -> tuple[tuple[Baseline, ...],
     if version.schema.task is CLASSIFICATION and classes < 2:
         raise InvalidInput("baselines need at least two classes")
     claim(8 * math.prod(version.schema.outputs) * (len(points) + 5 * len(given)))
-    trial = validation.held_out(small, given, settings.k)
+    trial = validation.held_out(small, given, settings.k, learned=learned)
     found = trial.map(lambda piece: (piece.near.predict(settings.weights), piece.truth))
     predicted, truth = map(np.concatenate, zip(*found, strict=True))
     seconds, answers = time.perf_counter() - start, small.answers(small.live_rows())
-    train, test = _matrices(points, version.schema.encoding.encode(given.points, 0))
+    plain = version.schema.encoding.plain  # the others get no help from a guide
+    if plain is not version.schema.encoding:
+        points = plain.encode(small.parts[0].segment.rows.points, 0)
+    train, test = _matrices(points, plain.encode(given.points, 0))
     split = Split(train, answers, test, truth, classes, POOL.size)
     claim(split.learning_bytes)
     note = f"The baselines were all fitted on {len(points):,} rows and tested on {len(given):,}."

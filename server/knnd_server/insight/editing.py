@@ -102,7 +102,7 @@ def _trial(version: Version, unseen: Array) -> tuple[Array, int, str, float, flo
     judges = validation.sample_of(dropped if len(dropped) else kept, 5000)
     claim((len(judges) + len(unseen)) * version.row_bytes)
     choosing, tested = validation.held_out(small, rest.read(judges), 15), version.read(unseen)
-    _, k, weighting = best_settings(choosing, list(range(1, 16)), list(WEIGHTINGS), smooth=False)
+    _, k, weighting = best_settings(choosing, list(range(1, 16)), list(WEIGHTINGS))
     before = 1 - validation.error_on(rest, tested, settings.k, settings.weights)
     return seen[kept], k, weighting, before, 1 - validation.error_on(small, tested, k, weighting)
 

@@ -8,9 +8,11 @@ import numpy as np
 from knnd.errors import InvalidInput
 from knnd.messages import Evaluation
 from knnd.values import Array, Rows
-from knnd_server.insight import validation
+from knnd_server.insight import judging, validation
 from knnd_server.models.tasks import CLASSIFICATION, SEARCH
 from knnd_server.models.version import Version
+from knnd_server.predict.conformal import BREADTH, confidence
+from knnd_server.predict.selective import Selection
 from knnd_server.predict.weights import WEIGHTINGS
 from knnd_server.workspace import claim
 
@@ -103,24 +105,23 @@ def evaluate(version: Version, given: Rows | None, max_k: int) -> Evaluation:
     most = max_k or min(
         max(math.isqrt(count) * 5 // 4, _EVERY_K), _MOST_K, _MOST_CELLS // max(asked, 1)
     )
+    width = max(most, own, BREADTH if schema.task is CLASSIFICATION else 0)
     if given is None:
-        trial = validation.leave_one_out(
-            version, validation.sample_of(version.live_rows(), asked), max(most, own)
-        )
+        trial = judging.judged(version, asked, width)
     else:
-        trial = validation.held_out(version, given, max(most, own))
+        trial = validation.held_out(version, given, width)
     weightings, misses, votes = list(WEIGHTINGS), _Misses(), []
     losses = validation.Losses(
         lambda width: ks_to_try(min(most, width), min(own, width)), weightings
     )
-    claim(48 * asked)  # each row's vote and truth
+    claim(96 * asked)  # each row's vote and truth
 
     def add(piece: validation.Piece) -> int:
         assert piece.truth is not None
         losses.add(piece)
         predicted = piece.near.nearest(own).predict(schema.settings.weights)
         if schema.task is CLASSIFICATION:
-            votes.append((predicted, piece.truth))
+            votes.append((predicted, piece.truth, confidence(piece.near, predicted)))
         else:
             misses.add(predicted, piece.truth)
         return piece.duplicates
@@ -130,8 +131,10 @@ def evaluate(version: Version, given: Rows | None, max_k: int) -> Evaluation:
 
     notes, unseen, contrast = [], None, _contrast(version)
     if schema.task is CLASSIFICATION:
-        predicted, truth = map(np.concatenate, zip(*votes, strict=True))
+        predicted, truth, shares = map(np.concatenate, zip(*votes, strict=True))
         figures = _by_class(version, predicted, truth)
+        curve = Selection(shares, predicted == truth).curve()
+        figures["answered"], figures["answered_precision"] = curve
         if given is not None and given.labels is not None and (truth < 0).any():
             unseen = np.unique(given.labels[truth < 0])
             notes.append(
@@ -160,8 +163,8 @@ def evaluate(version: Version, given: Rows | None, max_k: int) -> Evaluation:
             "figures."
         )
     return Evaluation(
-        method="leave-one-out" if given is None else "given rows",
-        rows=asked,
+        method=judging.method(version) if given is None else "given rows",
+        rows=trial.count,
         k=own,
         weights=schema.settings.weights,
         ks=np.array(ks),

@@ -63,9 +63,10 @@ def _sums(encoding: Encoding, queries: PointSet, points: PointSet) -> Table:
     if isinstance(queries, Points) and isinstance(points, Points):
         terms = _dense_terms(queries, points)
         names, features = encoding.owners(np.arange(terms.shape[1]))
-        if not encoding.describe() and encoding.dimensions == terms.shape[1]:
-            return {names[0]: terms}  # an array's columns are its features
-        return {name: terms[:, features == at].sum(axis=1) for at, name in enumerate(names)}
+        found = {name: terms[:, features == at].sum(axis=1) for at, name in enumerate(names)}
+        if not encoding.describe() and encoding.dimensions == np.count_nonzero(features == 0):
+            found[names[0]] = terms[:, features == 0]  # an array's columns are its features
+        return found
     assert isinstance(queries.values, Sparse) and isinstance(points.values, Sparse)
     pairs, coordinates, terms = _sparse_terms(queries.values, points.values, points.metric)
     names, features = encoding.owners(coordinates)

@@ -1,32 +1,39 @@
-"""Chooses k, the weighting, the metric and column weights, by leave-one-out."""
+"""Chooses k, the weighting, the metric, column weights and a guide, on rows left out."""
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Collection
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TypeGuard, cast
 
 import numpy as np
 
 from knnd._options.indexes import INDEXES
 from knnd._options.metrics import METRICS
 from knnd.errors import InvalidInput
-from knnd.values import Array
+from knnd.values import Array, Table
 from knnd_server.cancellation import check_cancelled
 from knnd_server.features.arrays import ArrayEncoding
 from knnd_server.features.base import Encoding
 from knnd_server.features.fitting import form_name
+from knnd_server.features.guides.encoding import MOST_SCALARS, LearnedEncoding
 from knnd_server.features.tables import TableEncoding
-from knnd_server.insight import validation
+from knnd_server.insight import judging, spaces, validation
+from knnd_server.insight.guides.fitting import Fitted, fit_guide
 from knnd_server.models.schema import Schema
 from knnd_server.models.tasks import SEARCH
 from knnd_server.models.version import Version
 from knnd_server.predict.weights import WEIGHTINGS
+from knnd_server.search import SparsePoints
 from knnd_server.workspace import claim, scratch
 
-_QUERIES, _FINAL_QUERIES, _HELD_OUT, _POINTS = 6000, 10_000, 2000, 100_000
-_KS = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 70, 100]
-_QUICK_KS = [12, 30]
+_QUERIES, _FINAL_QUERIES, _POINTS = 6000, 10_000, 100_000
+_KS = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 70, 100, 140, 200]
+_QUICK_KS = [8, 25, 80]
+_STRONGER, _STEPS = 2.5, 3
+_OVERFIT = 0.97
+_CLEAR_GAIN = 0.9  # column weights alone seldom make up a tenth of the loss
 _FACTORS = (0, 0.5, 2, 4)
 _PASSES = 2
 _GAIN = 0.998  # a change must lower the loss by 0.2%, or it is only fitting noise
@@ -42,12 +49,14 @@ class _Result:
 
 
 def best_settings(
-    trial: validation.Validation, ks: list[int], weightings: list[str], smooth: bool = True
+    trial: validation.Validation, ks: list[int], weightings: list[str], smoothing: float = 0.1
 ) -> tuple[float, int, str]:
-    """The lowest loss, and its k and weighting."""
+    """The lowest loss, and its k and weighting.
+
+    Users judge by errors, and this much of the smooth loss steadies their count.
+    """
     found = trial.losses(ks, weightings)
-    # Users judge by errors, and a little of the smooth loss steadies their count.
-    losses = found.smooth if smooth else found.errors + 0.1 * found.smooth
+    losses = found.smooth if smoothing == math.inf else found.errors + smoothing * found.smooth
     weighting, k = np.unravel_index(losses.argmin(), losses.shape)
     return float(losses.min()), found.ks[k], weightings[weighting]
 
@@ -79,74 +88,151 @@ def _information(columns: list[Array | None], answers: Array) -> Array:
 
 
 class _Search:
-    def __init__(self, version: Version, named: Collection[str]) -> None:
-        self._version, self._named, settings = version, named, version.schema.settings
+    def __init__(self, version: Version) -> None:
+        named, settings = version.schema.named, version.schema.settings
+        self._version, self._named = version, named
         self._ks = [settings.k] if "k" in named else None
         self._weightings = [settings.weights] if "weights" in named else list(WEIGHTINGS)
+        self._index = INDEXES.get(settings.index)
 
     @scratch()
     def judge(self, encoding: Encoding, final: bool = False) -> _Result:
-        """Quickly and by the smooth loss, or else thoroughly and by errors."""
+        """Quickly and by the smooth loss, or else thoroughly and by errors too."""
         ks, schema = self._ks or (_KS if final else _QUICK_KS), self._version.schema
         try:
             version = self._version.encoded(dataclasses.replace(schema, encoding=encoding))
         except InvalidInput:  # a zero vector, under a metric that normalises rows
             return _Result(encoding, math.inf, 0, "")
-        count = _FINAL_QUERIES if final else _QUERIES
-        rows = validation.sample_of(version.live_rows(), count, seed=1)
-        trial = validation.leave_one_out(version, rows, max(ks))
-        return _Result(encoding, *best_settings(trial, ks, self._weightings, smooth=not final))
+        trial = judging.judged(version, _FINAL_QUERIES if final else _QUERIES, max(ks), seed=1)
+        weightings = self._weightings if final else self._weightings[-1:]
+        return _Result(encoding, *best_settings(trial, ks, weightings, 1 if final else math.inf))
 
-    def encoding(self) -> Encoding:
-        start, settings = self._version.schema.encoding, self._version.schema.settings
-        kinds = [kind for kind in METRICS.values() if form_name(start) in kind.tuned_for]
-        index, current = INDEXES.get(settings.index), METRICS[settings.metric]
-        served = index is None or all(index.serves(kind.power or 0) for kind in kinds)
-        free = served and "metric" not in self._named
+    def _serves(self, metric: str) -> bool:
+        return self._index is None or self._index.serves(METRICS[metric].power or 0)
+
+    def _best_of(self, first: _Result, others: Iterable[Encoding]) -> _Result:
+        """The earlier wins, unless a later one is clearly better."""
+        for result in (self.judge(each) for each in others if self._serves(each.metric)):
+            first = result if result.loss < _GAIN * first.loss else first
+        return first
+
+    def start(self) -> _Result:
+        """The best plain encoding among metrics, and among first guesses at column weights."""
+        start = self._version.schema.encoding
+        kinds = [kind.name for kind in METRICS.values() if form_name(start) in kind.tuned_for]
+        free, others = "metric" not in self._named, list[Encoding]()
         if isinstance(start, ArrayEncoding) and free:
-            others = (dataclasses.replace(start, metric=kind.name) for kind in kinds)
-            best = self.judge(start)
-            for result in map(self.judge, others):
-                best = result if result.loss < _GAIN * best.loss else best
-            return best.encoding
-        fixed = current.categorical or current.geographic
-        if isinstance(start, TableEncoding) and not (fixed or start.is_one_text):
-            names = [kind.name for kind in reversed(kinds)]  # on a tie, the later entry wins
-            free = free and not start.has_blocks
-            return self._weighted(start, names if free else [settings.metric])
-        return start
+            earlier = ["euclidean"] if start.metric in kinds else []  # as an earlier tuning found
+            others = [dataclasses.replace(start, metric=name) for name in kinds + earlier]
+        if _takes_weights(start):
+            version, rows = self._version, validation.sample_of(self._version.live_rows(), 20_000)
+            with scratch(len(rows) * version.row_bytes):
+                columns = start.scalars(cast(Table, version.read(rows).points))
+                informed = _information(columns, version.answers(rows))
+            metrics = kinds if free and not start.has_blocks else [start.metric]
+            others = [start.weighted(name, np.ones(start.dimensions)) for name in metrics]
+            others += [start.weighted(name, informed) for name in metrics if informed.any()]
+        return self._best_of(self.judge(start), (each for each in others if each != start))
 
-    def _weighted(self, start: TableEncoding, metrics: list[str]) -> Encoding:
-        version, rows = self._version, validation.sample_of(self._version.live_rows(), 20_000)
-        with scratch(len(rows) * version.row_bytes):
-            informed = _information(start.scalars(version.read(rows).points), version.answers(rows))  # type: ignore[arg-type]
-        starts = np.ones(start.dimensions), informed
-        tried = [
-            (self.judge(start.weighted(m, w)), m, w) for m in metrics for w in starts if w.any()
-        ]
-        best, metric, weights = min(tried, key=lambda each: each[0].loss)
-        if not 1 < start.dimensions <= _MOST_SEARCHED:
-            return best.encoding
+    def whitened(self, best: _Result) -> _Result:
+        plain = best.encoding
+        if isinstance(plain, TableEncoding) and not plain.is_one_text:
+            return best
+        free = "metric" not in self._named or plain.metric == "euclidean"
+        space = (
+            spaces.whitened(self._version, plain) if free and "scale" not in self._named else None
+        )
+        return self._best_of(best, [space] if space else [])
+
+    def reweighted(self, best: _Result) -> _Result:
+        """By coordinate descent on a table's column weights."""
+        start = best.encoding
+        if not (_takes_weights(start) and 1 < start.dimensions <= _MOST_SEARCHED):
+            return best
+        weights = np.array([plan.weight for plan in start.used])
         for _, column in itertools.product(range(_PASSES), range(start.dimensions)):
             base = weights[column] or weights[weights > 0].min() / 2
             for factor in _FACTORS:
                 changed = np.where(np.arange(len(weights)) == column, base * factor, weights)
                 if changed.any() and changed[column] != weights[column]:
-                    result = self.judge(start.weighted(metric, changed))
+                    result = self.judge(start.weighted(start.metric, changed))
                     if result.loss < _GAIN * best.loss:
                         best, weights = result, changed
                     elif factor == 2:  # more of it did not help, so much more will not
                         break
-        return best.encoding
+        return best
+
+    def guided(self, unguided: Encoding, fitted: Fitted, only: bool = False) -> _Result:
+        """That space and, unless `only`, others at a middling strength; then the best at others."""
+
+        def at(space: LearnedEncoding, factor: float) -> _Result:
+            return self.judge(dataclasses.replace(space, strength=space.strength * factor))
+
+        tried = [
+            at(space, spaces.unit_strength(self._version, space))
+            for each in spaces.guided(self._version, unguided, fitted, self._named)[
+                : 1 if only else None
+            ]
+            if self._serves((space := dataclasses.replace(each, strength=1.0)).metric)
+        ]
+        best = min(tried, key=lambda each: each.loss)
+        for factor in (_STRONGER, 1 / _STRONGER):
+            before = best
+            for _ in range(_STEPS):
+                assert isinstance(best.encoding, LearnedEncoding)
+                if (result := at(best.encoding, factor)).loss >= best.loss:
+                    break
+                best = result
+            if best is not before:
+                break
+        return best
 
 
-def _tuned(version: Version, named: Collection[str]) -> Schema:
-    schema, live = version.schema, version.live_rows()
-    unseen = validation.sample_of(live, min(len(live) // 5, _HELD_OUT))
-    rest = version.subset(validation.sample_of(validation.without(live, unseen), _POINTS))
+def _takes_weights(encoding: Encoding) -> TypeGuard[TableEncoding]:
+    kind = METRICS[encoding.metric]
+    fixed = kind.categorical or kind.geographic
+    return isinstance(encoding, TableEncoding) and not (fixed or encoding.is_one_text)
+
+
+def _unweighted(encoding: Encoding) -> Encoding:
+    plain = encoding.plain
+    return (
+        plain.weighted(plain.metric, np.ones(plain.dimensions)) if _takes_weights(plain) else plain
+    )
+
+
+def _best_space(version: Version, search: _Search) -> Encoding:
+    """The guide learns from all the rows, since it never scores one by a model that saw it."""
+    best, sparse = search.start(), isinstance(version.parts[0].segment.points, SparsePoints)
+    # Sparse points are not weighted again once they are guided.
+    best = search.reweighted(best) if sparse else best
+    narrow = isinstance(best.encoding, ArrayEncoding) and best.encoding.width <= MOST_SCALARS
+    base = (
+        best.encoding
+        if sparse
+        else _unweighted(version.schema.encoding if narrow else best.encoding)
+    )
+    best, fitted = search.whitened(best), None
+    if version.schema.settings.guide and base.metric in spaces.GUIDED_METRICS:
+        fitted = fit_guide(version, base)
+    guided = search.guided(best.encoding, fitted) if fitted else best
+    if not sparse and guided.loss > _CLEAR_GAIN * best.loss:
+        before, best = best, search.reweighted(best)
+        if fitted and best is not before:
+            # The weights were fitted to these very rows, so they look better than they are.
+            again = search.guided(best.encoding, fitted, only=True)
+            guided = again if again.loss < _OVERFIT * guided.loss else guided
+            best = best if best.loss < _OVERFIT * guided.loss else guided
+    return (guided if guided.loss < _GAIN * best.loss else best).encoding
+
+
+def _tuned(version: Version) -> Schema:
+    schema, (unseen, learned) = version.schema, judging.set_aside(version)
+    rest = version.subset(validation.sample_of(learned, _POINTS))
     claim(len(unseen) * version.row_bytes)
-    search, tested = _Search(rest, named), version.read(unseen)
-    best = search.judge(search.encoding(), final=True)
+    start = dataclasses.replace(rest.schema, encoding=_unweighted(schema.encoding))
+    search, tested = _Search(rest.encoded(start)), version.read(unseen)
+    best = search.judge(_best_space(version, search), final=True)
     settings = dataclasses.replace(
         schema.settings, k=best.k, weights=best.weighting, metric=best.encoding.metric
     )
@@ -163,10 +249,14 @@ def _tuned(version: Version, named: Collection[str]) -> Schema:
     return dataclasses.replace(tuned, tuning=figures)
 
 
-def tune(version: Version, named: Collection[str]) -> Version:
-    """A fresh fit, with better settings than its defaults. Those that are named stay."""
+def tuned_schema(version: Version) -> Schema:
+    """With better settings and a better space. The settings that are named stay."""
     if version.schema.task is SEARCH or version.counters.count < 10:
         raise InvalidInput("tuning needs labels or targets, and at least 10 rows")
     with scratch(32 * version.counters.count):
-        schema = _tuned(version, named)
-    return version.encoded(schema, exact=False)
+        return _tuned(version)
+
+
+def tune(version: Version) -> Version:
+    """Of a fresh fit."""
+    return version.encoded(tuned_schema(version), exact=False)

@@ -165,22 +165,48 @@ def leave_one_out(
     return Validation(len(rows), row_bytes, piece)
 
 
+def in_blocks(
+    version: Version,
+    blocks: list[tuple[Array, Callable[[], Version]]],
+    k: int,
+    recall: float | None,
+) -> Validation:
+    """Runs of live rows, each with its k nearest in a version that has only some of the others."""
+    ends = np.cumsum([len(rows) for rows, _ in blocks]).tolist()
+
+    def piece(span: slice) -> Piece:
+        runs = [
+            (rows[max(span.start - end + len(rows), 0) : max(span.stop - end + len(rows), 0)], on)
+            for (rows, on), end in zip(blocks, ends, strict=True)
+        ]
+        found = SearchResult.stack(
+            [on().search(version.points(r).as_queries(), k, (), recall) for r, on in runs if len(r)]
+        )
+        rows = np.concatenate([rows for rows, _ in runs])
+        truth = version.answers(rows) if version.schema.task.field else None
+        return Piece(version, span, found, truth, 0)
+
+    return Validation(ends[-1], _row_bytes(version, k), piece)
+
+
 def held_out(
     version: Version,
     rows: Rows,
     k: int,
     predicates: tuple[Predicate, ...] = (),
     recall: float | None = 1.0,
+    learned: bool = False,
 ) -> Validation:
-    """Checked rows that are not stored, with their k nearest."""
+    """Checked rows that are not stored, with their k nearest. A guide may have `learned` them."""
     if len(rows) == 0 or not any(part.mask(predicates).any() for part in version.parts):
         raise EmptyModel("there are no points to compare")
     schema, ranks = version.schema, np.append(version.classes.ranks, -1)
 
     def piece(span: slice) -> Piece:
         own = rows[span]
-        queries = schema.encoding.encode(own.points, span.start).as_queries()
-        found = version.search(queries, k, predicates, recall)
+        encoding = schema.encoding
+        points = encoding.encode_stored(own) if learned else encoding.encode(own.points, span.start)
+        found = version.search(points.as_queries(), k, predicates, recall)
         truth = own.targets if own.labels is None else ranks[schema.vocabulary.number(own.labels)]
         return Piece(version, span, found, truth, int((found.distances[:, 0] == 0).sum()))
 
@@ -188,5 +214,5 @@ def held_out(
 
 
 def error_on(version: Version, rows: Rows, k: int, weighting: str) -> float:
-    """The error rate or the RMSE, on checked rows that are not stored."""
-    return float(held_out(version, rows, k).losses([k], [weighting]).errors[0, 0])
+    """The error rate or the RMSE, on rows that were taken out of the version."""
+    return float(held_out(version, rows, k, learned=True).losses([k], [weighting]).errors[0, 0])

@@ -55,5 +55,7 @@ def describe(
         tag_kinds=tuple(schema.tag_kinds.values()),
         kept=tuple(schema.kept_kinds),
         kept_kinds=tuple(schema.kept_kinds.values()),
+        guide=schema.encoding.guide_name,
+        calibration_rows=len(version.held_out or ()),
         **summary(version),
     )

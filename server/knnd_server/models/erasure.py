@@ -29,7 +29,7 @@ def erased(
 
 
 def _tainted(version: Version, rows: Rows, kept: Encoding, dropped: Sequence[Part]) -> Array:
-    """The rows with an erased term or class, or that equal a deleted point and no live one."""
+    """The rows with an erased term, class or tag, or that equal a deleted point and no live one."""
     schema = version.schema
     points = schema.encoding.encode(rows.points, 0).as_queries()
     gone = np.zeros(len(rows), np.bool_)
@@ -37,10 +37,28 @@ def _tainted(version: Version, rows: Rows, kept: Encoding, dropped: Sequence[Par
         gone |= kept.count_known(kept.encode(rows.points, 0)) < schema.encoding.count_known(points)
     if rows.labels is not None:  # a label that was never stored has the number -1
         gone |= np.append(version.label_counts, 1)[schema.vocabulary.number(rows.labels)] == 0
-    copied = np.zeros(len(rows), np.bool_)
+    # A guide gives a stored row other coordinates than its copy, so plain points are compared.
+    plain = dataclasses.replace(schema, encoding=schema.encoding.plain)
+    copies, copied = plain.encoding.encode(rows.points, 0).as_queries(), np.zeros_like(gone)
     for part in dropped:
         for piece in part.segment.pieces(~part.mask()):
-            copied |= version.of_only(piece).search(points, 1).distances[:, 0] == 0
+            own = dataclasses.replace(version, schema=plain).of_only(piece.encoded(plain.encoding))
+            copied |= own.search(copies, 1).distances[:, 0] == 0
+            gone |= _with_erased_tags(version, rows, piece.rows)
     suspects = np.flatnonzero(copied & ~gone)
-    gone[suspects] = ~(version.search(points[suspects], 1).distances == 0).any(axis=1)
+    stored = schema.encoding.encode_stored(rows[suspects]).as_queries()
+    gone[suspects] = ~(version.search(stored, 1).distances == 0).any(axis=1)
+    return gone
+
+
+def _with_erased_tags(version: Version, rows: Rows, deleted: Rows) -> Array:
+    """The rows with a tag's value that some deleted rows have, and no live row."""
+    gone = np.zeros(len(rows), np.bool_)
+    for name in (rows.tags or {}).keys() & (deleted.tags or {}).keys():
+        cells = rows.tags[name].tolist()  # type: ignore[index]
+        lost = set(cells) & set(deleted.tags[name].tolist()) - {None}  # type: ignore[index]
+        for part in version.parts:
+            if lost and name in (tags := part.segment.rows.tags or {}):
+                lost.difference_update(tags[name][part.mask()].tolist())
+        gone |= [cell in lost for cell in cells]
     return gone

@@ -152,16 +152,20 @@ class Model:
     def hold_out(self, rows: Rows | None) -> None:
         """Replaces the rows that calibrate sets and intervals. Durable on return."""
         with self.paused():
-            self._check_live()
-            check_cancelled()
-            version = next_revision(dataclasses.replace(self.version, held_out=rows))
-            try:
-                if self.saved:
-                    self.saved.checkpoint(version)
-            finally:  # even a failed flush may have put the new manifest in place
-                if self.saved is None or self.saved.holds(version):
-                    self.swap(version)
+            self.replace(dataclasses.replace(self.version, held_out=rows))
         self.checkpoint()
+
+    def replace(self, version: Version) -> None:
+        """While `paused`, makes durable a change that the log cannot hold."""
+        self._check_live()
+        check_cancelled()
+        version = next_revision(version)
+        try:
+            if self.saved:
+                self.saved.checkpoint(version)
+        finally:  # even a failed flush may have put the new manifest in place
+            if self.saved is None or self.saved.holds(version):
+                self.swap(version)
 
     # Compaction
 
@@ -177,12 +181,12 @@ class Model:
             while not self._writing.wait_for(lambda: not self.merging, 0.1):
                 check_cancelled()
 
-    def merge(self, segments: Sequence[Segment] | None = None) -> None:
-        """Rewrites neighbouring segments, or all, as one indexed segment or as even shards.
+    @contextlib.contextmanager
+    def rewriting(self, segments: Sequence[Segment] | None = None) -> Iterator[list[Part]]:
+        """Keeps other merges off some segments, or all, and yields their parts.
 
-        Their deleted rows are erased. Writes carry on meanwhile.
+        It yields none if another merge, or a write to the tail, came first.
         """
-        erasing = segments is None
         with self._writing:
             if segments is None:
                 self.await_merges()
@@ -190,14 +194,23 @@ class Model:
             self._check_live()
             parts = [part for part in self.version.parts if part.segment in segments]
             if len(parts) < len(segments) or not self.merging.isdisjoint(segments):
-                return  # another merge, or a write to the tail, came first
+                parts, segments = [], ()
             self.merging.update(segments)
         try:
-            self._merge(parts, erasing or any(part.alive is not None for part in parts))
+            yield parts
         finally:
             with self._writing:
                 self.merging.difference_update(segments)
                 self._writing.notify_all()
+
+    def merge(self, segments: Sequence[Segment] | None = None) -> None:
+        """Rewrites neighbouring segments, or all, as one indexed segment or as even shards.
+
+        Their deleted rows are erased. Writes carry on meanwhile.
+        """
+        with self.rewriting(segments) as parts:
+            if parts:
+                self._merge(parts, segments is None or any(p.alive is not None for p in parts))
 
     def _merge(self, parts: list[Part], erasing: bool) -> None:
         try:

@@ -21,6 +21,9 @@ from knnd_server.models.tags import grown_kinds, mixed_kinds, stored_tag
 from knnd_server.models.tasks import ANSWER_FIELDS, SEARCH, TASKS, Task, check_present
 
 COUNTED = "counted"
+NOT_TUNED = "a sharded model cannot be tuned; tune a sample, and name the settings it finds"
+TUNED = "k", "weights", "metric", "scale"
+"""The settings that tuning can overrule."""
 
 
 def check_distinct(ids: Column) -> None:
@@ -70,6 +73,8 @@ class Schema:
     tag_forms: dict[str, str] = dataclasses.field(default_factory=dict)
     """For tags that were fitted on dates as strings, how those were written."""
     kept_kinds: dict[str, str] = dataclasses.field(default_factory=dict)
+    named: tuple[str, ...] = ()
+    """The settings that were asked for by name, which tuning leaves alone."""
 
     @classmethod
     def fit(cls, rows: Rows, options: dict[str, Any]) -> "Schema":
@@ -82,12 +87,13 @@ class Schema:
             raise InvalidInput(
                 f"targets need 1 to {MAX_OUTPUTS} outputs a row, not the shape {outputs}"
             )
+        named = tuple(name for name in TUNED if name in options)
         id_kind = COUNTED if rows.ids is None else ""
         task, forms = (
             tasks[0] if tasks else SEARCH,
             tag_values.date_forms(rows.tags or {}, settings),
         )
-        return cls(settings, encoding, task, outputs, id_kind, {}, tag_forms=forms)
+        return cls(settings, encoding, task, outputs, id_kind, {}, tag_forms=forms, named=named)
 
     @property
     def nbytes(self) -> int:
@@ -202,6 +208,7 @@ class Schema:
             "settings": settings_from_record(record),
             "encoding": fitting.from_record(record["encoding"]),
             "outputs": tuple(record["outputs"]),
+            "named": tuple(record.get("named", ())),
             "task": TASKS[record["task"]],
         }
         return cls(**record | restored)

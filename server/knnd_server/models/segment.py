@@ -40,6 +40,12 @@ _SLOW_LOOKUPS = 50_000  # rows
 _WORTH_AN_INDEX = 32  # queries; fewer do not wait for an index that is still being built
 
 
+def negatives(rows: Rows | None) -> Array:
+    """Whether any of the rows' targets is negative, for each output."""
+    targets = None if rows is None else rows.targets
+    return np.asarray(targets is not None and targets.min(axis=0, initial=0) < 0)
+
+
 @dataclass(eq=False)
 class Segment:
     rows: Rows
@@ -68,7 +74,7 @@ class Segment:
             numbers = schema.vocabulary.number(rows.labels)
             # Rows then share one object for each string, and one type for all numbers.
             rows = dataclasses.replace(rows, labels=schema.vocabulary.values[numbers])
-        return cls(rows, sequence, schema.encoding.encode(rows.points, 0), numbers)
+        return cls(rows, sequence, schema.encoding.encode_stored(rows), numbers)
 
     def __len__(self) -> int:
         return len(self.sequence)
@@ -90,6 +96,16 @@ class Segment:
     def kept_bytes(self) -> int:
         """What its kept columns take, wherever they are."""
         return 0 if self.rows.kept is None else int(self.rows.kept.stored_bytes)
+
+    @cached_property
+    def has_negative_targets(self) -> Array:
+        """For each output."""
+        return negatives(self.rows)
+
+    def encoded(self, encoding: Encoding) -> "Segment":
+        """The same rows under another encoding, with no file or index yet."""
+        points = encoding.encode_stored(self.rows)
+        return Segment(self.rows, self.sequence, points, self.label_numbers)
 
     @cached_property
     def _unencoded(self) -> bool:

@@ -1,6 +1,7 @@
 """One immutable state of a model, and the search across its segments."""
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,14 +14,15 @@ from knnd.settings import Settings
 from knnd.values import Array, Column, Rows, take
 from knnd_server.models.classes import Classes
 from knnd_server.models.schema import Schema
-from knnd_server.models.segment import Segment
+from knnd_server.models.segment import Segment, negatives
 from knnd_server.models.tags import Predicate
 from knnd_server.predict.votes import Neighborhoods
 from knnd_server.search import ANY_DISTANCE, Lists, PointSet, SearchResult, by_widening
 from knnd_server.storage import Counters
 from knnd_server.workspace import claim, scratch
 
-_MEANING = ("k", "weights", "metric", "p", "class_weights", "device")  # settings, less the index's
+_MEANING = ("k", "weights", "metric", "p", "class_weights", "device", "groups", "order")
+"""The settings, less the index's."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,6 +121,12 @@ class Version:
     def kept_bytes(self) -> int:
         """What one row's kept columns take, on average."""
         return sum(part.segment.kept_bytes for part in self.parts) // max(int(self.starts[-1]), 1)
+
+    @cached_property
+    def has_negative_targets(self) -> Array:
+        """For each output, among calibration rows and stored rows not yet erased."""
+        own = (part.segment.has_negative_targets for part in self.parts)
+        return functools.reduce(np.logical_or, own, negatives(self.held_out))
 
     @cached_property
     def longest_text(self) -> int:
@@ -285,9 +293,10 @@ class Version:
     def encoded(self, schema: Schema, exact: bool = True) -> "Version":
         """A version of one whole segment, under another encoding."""
         (segment,) = (part.segment for part in self.parts)
-        same = schema.encoding is self.schema.encoding
-        points = segment.points if same else schema.encoding.encode(segment.rows.points, 0)
-        again = Segment(segment.rows, segment.sequence, points, segment.label_numbers)
+        if schema.encoding is self.schema.encoding:
+            again = Segment(segment.rows, segment.sequence, segment.points, segment.label_numbers)
+        else:
+            again = segment.encoded(schema.encoding)
         schema = self._exact(schema) if exact else schema
         claim(again.index_footprint(schema.settings).held)
         return Version.of(schema, [again], self.counters)

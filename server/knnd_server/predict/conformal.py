@@ -11,6 +11,7 @@ import numpy as np
 
 from knnd.errors import InvalidInput
 from knnd.values import Array
+from knnd_server.predict.selective import Selection
 from knnd_server.predict.votes import Neighborhoods
 
 BREADTH = 50
@@ -39,6 +40,10 @@ def _centre_and_spread(near: Neighborhoods, k: int, weighting: str) -> tuple[Arr
     return centres, near.nearest(BREADTH).spread(centres, "adaptive")
 
 
+def confidence(near: Neighborhoods, predicted: Array) -> Array:
+    return near.nearest(BREADTH).share_of(predicted, "adaptive")
+
+
 @dataclass(frozen=True)
 class Conformal:
     """Calibration rows' scores, each kind ascending, for a model with this k and weighting."""
@@ -50,6 +55,11 @@ class Conformal:
     """The doubt of each true class, or each output's residual in units of its row's spread."""
     floor: Array
     """In regression, what keeps each output's spreads above 0."""
+    selection: Selection
+
+    def sure(self, near: Neighborhoods, predicted: Array, precision: float) -> Array:
+        """Which predictions to give, so that at least that share of them is right."""
+        return confidence(near, predicted) >= self.selection.least_confidence(precision)
 
     def p_values(self, distances: Array) -> Array:
         """The share of calibration rows, with the query itself, that are at least as strange."""
@@ -84,6 +94,7 @@ class Calibration:
     def __init__(self, count: int, k: int, weighting: str) -> None:
         self._k, self._weighting, self._strangeness = k, weighting, np.empty(count)
         self._scores = self._spreads = np.empty(0)
+        self._selection = Selection(np.empty(0), np.empty(0, np.bool_))
 
     def add_distances(self, span: slice, distances: Array) -> None:
         self._strangeness[span] = _strangeness(distances)
@@ -91,8 +102,16 @@ class Calibration:
     def add_answers(self, span: slice, near: Neighborhoods, truth: Array) -> None:
         if len(self._scores) == 0:
             self._scores = np.empty((len(self._strangeness), *truth.shape[1:]))
-            self._spreads = self._spreads if near.classes else np.empty_like(self._scores)
+            if near.classes:
+                self._selection = Selection(
+                    np.empty_like(self._scores), np.empty(len(self._scores), bool)
+                )
+            else:
+                self._spreads = np.empty_like(self._scores)
         if near.classes:
+            predicted = near.nearest(self._k).predict(self._weighting)
+            self._selection.confidences[span] = confidence(near, predicted)
+            self._selection.right[span] = predicted == truth
             self._scores[span] = 1 - near.nearest(BREADTH).share_of(truth, "adaptive")
         else:
             centres, self._spreads[span] = _centre_and_spread(near, self._k, self._weighting)
@@ -107,4 +126,6 @@ class Calibration:
             self._scores /= self._spreads
         self._scores.sort(axis=0)
         self._strangeness.sort()
-        return Conformal(self._k, self._weighting, self._strangeness, self._scores, floor)
+        return Conformal(
+            self._k, self._weighting, self._strangeness, self._scores, floor, self._selection
+        )

@@ -7,11 +7,13 @@ from knnd.errors import InvalidInput
 from knnd.messages import Condensation
 from knnd.settings import INDEX_OPTIONS, Settings, checked
 from knnd.values import Rows
-from knnd_server.insight import editing, tuning
+from knnd_server.insight import editing, judging, tuning
 from knnd_server.memory import Reservation
 from knnd_server.models.erasure import erased
 from knnd_server.models.footprint import MODEL_BYTES, checking_bytes, saving_bytes
-from knnd_server.models.schema import Schema
+from knnd_server.models.model import Model
+from knnd_server.models.reencoding import reencode
+from knnd_server.models.schema import NOT_TUNED, TUNED, Schema
 from knnd_server.models.version import Version
 from knnd_server.models.writes import new_segment
 from knnd_server.search import Points, check_index, index_footprint
@@ -23,13 +25,32 @@ def fitted(rows: Rows, options: dict[str, Any]) -> Version:
     with scratch(checking_bytes(rows)):
         segment, schema, counters = new_segment(rows, Schema.fit(rows, options), Counters())
     check_index(schema.settings, segment.points)
-    return Version.of(schema, [segment], counters)
+    judging.check(version := Version.of(schema, [segment], counters))
+    return version
 
 
-def tuned(version: Version, options: dict[str, Any], room: Reservation) -> Version:
+def tuned(version: Version, room: Reservation) -> Version:
     with scratch():
         room.resize(version.parts[0].segment.size + version.schema.nbytes)
-        return tuning.tune(version, options)
+        return tuning.tune(version)
+
+
+def retune(model: Model, given: dict[str, Any]) -> None:
+    """Tunes a live model on the points that it holds now."""
+    options, version = checked(given), model.version
+    for option in options.keys() - {"k", "weights", "guide", "groups", "order"}:
+        raise InvalidInput(
+            f"tuning again can set k, weights, guide, groups and order, not {option}"
+        )
+    if version.schema.sharded:
+        raise InvalidInput(NOT_TUNED)
+    settings = dataclasses.replace(version.schema.settings, tune=True, **options)
+    named = tuple(name for name in TUNED if name in (*version.schema.named, *options))
+    schema = dataclasses.replace(version.schema, settings=settings, named=named)
+    judging.check(version := dataclasses.replace(version, schema=schema))
+    schema = tuning.tuned_schema(version)
+    del version
+    reencode(model, schema)
 
 
 def make_room(version: Version, room: Reservation) -> None:
@@ -77,6 +98,12 @@ def copied(
     )
     kept = {name: value for name, value in vars(old).items() if name not in dropped}
     settings = dataclasses.replace(Settings.of(kept | chosen | options), p=old.p)
-    schema = dataclasses.replace(source.schema, settings=settings, tuning=None, sharded=False)
+    # The tuning figures are for the source's own points and votes.
+    votes = [(own.k, own.weights, own.class_weights) for own in (old, settings)]
+    figures = source.schema.tuning if votes[0] == votes[1] and not condense else None
+    named = tuple(name for name in TUNED if name in (*source.schema.named, *options))
+    changed: dict[str, Any] = {"settings": settings, "tuning": figures, "named": named}
+    schema = dataclasses.replace(source.schema, sharded=False, **changed)
     check_index(settings, source.parts[0].segment.points)
-    return erased(source.subset(rows, schema)), report
+    copy = dataclasses.replace(source.subset(rows, schema), held_out=source.held_out)
+    return erased(copy, source.parts), report

@@ -37,9 +37,7 @@ class Insight:
                 check_allowed(version.schema.settings.embed, self._embedders)
                 rows = version.schema.completed(gathered_rows(first, stream, room, version.size))
                 with scratch():
-                    rows = dataclasses.replace(
-                        rows, ids=None, tags=None, sample_weight=None, kept=None
-                    )
+                    rows = dataclasses.replace(rows, ids=None, sample_weight=None, kept=None)
                     rows = version.schema.check(rows, stored=False)
                 room.resize(held_bytes(rows))
             yield rows

@@ -58,6 +58,11 @@ def _checked_outputs(request: QueryRequest, task: Task) -> set[int]:
         raise InvalidInput("include adds columns to neighbours; ask for neighbors, or explain")
     if request.coverage is not None and not 0 < request.coverage < 1:
         raise InvalidInput(f"coverage must be above 0 and below 1, not {request.coverage}")
+    if request.precision is not None:
+        if task is not CLASSIFICATION or Output.PREDICTION not in outputs:
+            raise InvalidInput("precision is for predictions of one label for each row")
+        if not 0 < request.precision < 1:
+            raise InvalidInput(f"precision must be above 0 and below 1, not {request.precision}")
     return outputs
 
 
@@ -89,9 +94,11 @@ class QueryPlan:
         outputs = self._outputs = _checked_outputs(request, schema.task)
         if request.stored:
             self._stored = version.live_rows(predicates)
-        self._width = max(k, *[_LEAST_NEIGHBORS.get(output, 0) for output in outputs])
-        if not outputs.isdisjoint(_LEAST_NEIGHBORS):
-            answers = Output.SET in outputs or Output.INTERVAL in outputs
+        # A precision rests on what a set does.
+        resting = outputs if request.precision is None else outputs | {Output.SET}
+        self._width = max(k, *[_LEAST_NEIGHBORS.get(output, 0) for output in resting])
+        if not resting.isdisjoint(_LEAST_NEIGHBORS):
+            answers = Output.SET in resting or Output.INTERVAL in resting
             purpose = Purpose(k, self._weighting, predicates, request.recall, answers)
             with self._workspace:
                 self._conformal = calibrations.get(model, version, purpose)
@@ -234,12 +241,15 @@ class QueryPlan:
         if Output.PREDICTION in outputs:
             predicted = near.nearest(self._k).predict(self._weighting)
             fields["predictions"] = version.schema.task.for_users(predicted, version.classes)
+            if (precision := self._request.precision) is not None:
+                fields["sure"] = self._conformal.sure(near, predicted, precision)
         if Output.PROBABILITIES in outputs:
             fields["probabilities"] = near.nearest(self._k).shares(self._weighting)
         if Output.SET in outputs:
             fields["sets"] = self._conformal.sets(near, coverage)
         if Output.INTERVAL in outputs:
-            fields["low"], fields["high"] = self._conformal.intervals(near, coverage)
+            low, fields["high"] = self._conformal.intervals(near, coverage)
+            fields["low"] = np.where(version.has_negative_targets, low, np.maximum(low, 0))
         return fields
 
     def _within(self, queries: PointSet) -> dict[str, Any]:

@@ -98,9 +98,9 @@ class Service:
                 part.segment.build_index(version.schema.settings)
                 part.segment.build_lookups()
             version.search(version.points(version.live_rows()[:1]).as_queries(), 1)
-            if isinstance(encoding := version.schema.encoding, ArrayEncoding):
+            if isinstance((encoding := version.schema.encoding).plain, ArrayEncoding):
                 for dtype in (np.float32, np.float64):  # callers may send either
-                    version.search(encoding.encode(np.ones((1, encoding.width), dtype), 0), 1)
+                    version.search(encoding.encode(np.ones((1, encoding.dimensions), dtype), 0), 1)
             if version.schema.settings.embed in (self._embedders or ()):
                 encoding.load_embedder()
 
@@ -144,7 +144,7 @@ class Service:
                     version = fitting.fitted(rows, options)
                     del rows
                     if options.get("tune"):
-                        version = fitting.tuned(version, options, room)
+                        version = fitting.tuned(version, room)
                 fitting.make_room(version, room)
             model = self.catalog.publish(name, version, draft, first.replace, content.value)
         self._warm_after_fit(model)
@@ -193,6 +193,15 @@ class Service:
                 model = self.catalog.publish(name, version, draft, first.replace, content)
         self._warm_after_fit(model)
         return m.ModelResponse(model.describe())
+
+    def tune_model(self, request: m.TuneModelRequest) -> m.ModelResponse:
+        def tune(model: Model) -> m.ModelResponse:
+            with self._jobs.turn(model.version.size, True), Workspace(self.memory):
+                fitting.retune(model, request.settings)
+            self._warm_after_fit(model)
+            return m.ModelResponse(model.describe())
+
+        return self._changing(request.model, tune)
 
     def get_model(self, request: m.ModelRequest) -> m.ModelResponse:
         return m.ModelResponse(self.catalog.get(request.model).describe())

@@ -45,6 +45,9 @@ RequestId = Annotated[
 ]
 
 
+_PRECISION = "Answer only the rows of which at least this share is right. The others get null."
+
+
 def _option(name: str, **schema: Any) -> Meta:
     """The service checks the range, so that the error is the library's."""
     option = OPTIONS[name]
@@ -78,6 +81,10 @@ class GraphQuery(NeighborQuery):
     """With no `rows`: each stored point that passes `where`, and its nearest others."""
 
     rows: Rows = field(default_factory=Raw)
+
+
+class Predict(Query):
+    precision: Annotated[float, Meta(description=_PRECISION)] | None = None
 
 
 class Upsert(_Request):

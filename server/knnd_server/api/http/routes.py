@@ -66,6 +66,7 @@ def _query(output: m.Output) -> Callable[[str, bodies.Query, Schema], m.QueryReq
             recall=recall,
             include=include,
             stored=stored,
+            precision=getattr(body, "precision", None),
         )
 
     return read
@@ -162,6 +163,13 @@ def _described(info: m.ModelInfo) -> dict[str, Any]:
     return fields | {"classes": write_values(info.classes)}
 
 
+def _predictions(_: Any, replies: list[m.QueryResponse]) -> bodies.Predictions:
+    found, sure = write_values(replies[0].predictions), replies[0].sure
+    if sure is not None:
+        found = [own if given else None for own, given in zip(found, sure.tolist(), strict=True)]
+    return bodies.Predictions(found)
+
+
 def _probabilities(_: Any, replies: list[Any]) -> bodies.Probabilities:
     return bodies.Probabilities(write_values(replies[0].classes), replies[0].probabilities.tolist())
 
@@ -186,10 +194,10 @@ ROUTES = {
     MODELS + "/{name}/predict": Route(
         "Gives each row's label or target.",
         m.QUERY,
-        bodies.Query,
+        bodies.Predict,
         bodies.Predictions,
         _query(m.Output.PREDICTION),
-        lambda _, replies: bodies.Predictions(write_values(replies[0].predictions)),
+        _predictions,
     ),
     MODELS + "/{name}/predict_proba": Route(
         "Gives each class's share of each row's vote.",
