@@ -205,6 +205,7 @@ class QueryResponse(Tabular):
     truncated: Array | None = None
     ids: Column | None = None
     sure: Array | None = None
+    label_type: str | None = None
 
     def _table(self) -> dict[str, Any]:
         """A line for each row. The neighbours have a table of their own."""
@@ -267,6 +268,7 @@ class GetPointsRequest:
 @dataclass(frozen=True)
 class GetPointsResponse:
     rows: Rows
+    label_type: str | None = None
 
 
 @dataclass(frozen=True)
@@ -380,9 +382,22 @@ class Evaluation(Tabular):
     notes: tuple[str, ...] = ()
     answered: Array | None = None
     answered_precision: Array | None = None
+    micro_f1: float | None = None
+    macro_f1: float | None = None
 
     def _headline(self) -> dict[str, Any]:
-        names = "method", "rows", "k", "weights", "accuracy", "rmse", "mae", "r2"
+        names = (
+            "method",
+            "rows",
+            "k",
+            "weights",
+            "accuracy",
+            "micro_f1",
+            "macro_f1",
+            "rmse",
+            "mae",
+            "r2",
+        )
         shown = {name: getattr(self, name) for name in (*names, "best_k", "best_weights")}
         return shown | {"notes": self.notes or None}
 

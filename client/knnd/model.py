@@ -75,6 +75,10 @@ def _listed(reply: QueryResponse) -> Neighbors:
     return found if reply.ids is None else Graph(**vars(found), point_ids=presented(reply.ids))
 
 
+def _as_lists(reply: QueryResponse) -> Any:
+    return presented(reply.predictions).tolist()
+
+
 def _explained(reply: QueryResponse) -> Explanation:
     return Explanation(**vars(presented(reply.neighbors)), predictions=presented(reply.predictions))
 
@@ -133,7 +137,11 @@ class BaseModel:
     def __init__(self, run: Callable[[Call[Any]], Any], info: ModelInfo) -> None:
         self._send, self._settings = run, info.settings
         self._names = roles.recorded(info.settings, info.task)
-        types = info.settings.id_type, info.settings.label_type
+        self._multilabel = info.settings.multilabel
+        types = (
+            info.settings.id_type,
+            stand_ins.LIST if self._multilabel else info.settings.label_type,
+        )
         self._run = functools.partial(_restoring, run, types) if any(types) else run
         info = stand_ins.restored_reply(info, *types) if any(types) else info
         self.name, self._k = info.name, info.settings.k
@@ -154,7 +162,9 @@ class BaseModel:
 
     def _rows(self, X: Any, **given: Any) -> Rows:
         """What is not given is looked for among the columns, under the names that it had at fit."""
-        return roles.read(X, given, self._names, self._settings.decimal, self._columns)[0]
+        return roles.read(
+            X, given, self._names, self._settings.decimal, self._columns, self._multilabel
+        )[0]
 
     def _query[Result](
         self,
@@ -207,7 +217,11 @@ class BaseModel:
         precision
             Answer only the rows of which at least this share is right. The result is then a
             NumPy masked array, masked where the model is unsure.
+
+        With several labels for a row, each row gets a list of those with half the vote or more.
         """
+        if self._multilabel:
+            return self._query(Q, (Output.PREDICTION,), options, _as_lists)
         return self._query(Q, (Output.PREDICTION,), options, _predictions)
 
     @operation
@@ -447,7 +461,13 @@ class BaseModel:
         unknown, nothing changes.
         """
         rows = inputs.as_changes(
-            ids, labels=labels, targets=targets, tags=tags, keep=keep, sample_weight=sample_weight
+            ids,
+            self._multilabel,
+            labels=labels,
+            targets=targets,
+            tags=tags,
+            keep=keep,
+            sample_weight=sample_weight,
         )
         request = m.UpdatePointsRequest(self.name, rows, len(rows), request_id())
         return single(m.UPDATE_POINTS, request, lambda reply: reply.updated)

@@ -86,6 +86,8 @@ class Settings:
     scale: str = _choice("How columns are scaled (named ones default to standard)", *_SCALES)
     text: str = _choice("How words are counted", "tfidf", "counts", "binary")
     class_weights: str = _choice("Whether rare classes count for more", "none", "balanced")
+    multilabel: bool = _option(False, "Each row has any number of labels", "true or false")
+    label_separator: str = _option("", "What parts several labels in one cell", "a string")
     index: str = _choice("What proposes candidates", "auto", *INDEXES)
     recall: float = _option(
         1.0,

@@ -1,5 +1,10 @@
 """Kept columns, weights, updates, explanations and moving models, from the command line."""
 
+import json
+import re
+
+import numpy as np
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
@@ -65,3 +70,25 @@ def test_copy_export_and_load(run, homes):
         run("copy", "m", "prod")
     run("copy", "m", "prod", "--replace")
     assert run("predict", "prod", "new.csv").rows == [{"prediction": "175"}]
+
+
+@pytest.mark.parametrize("name", ["cells.csv", "lists.csv", "lists.jsonl", "lists.parquet"])
+def test_several_labels(run, tmp_path, name):
+    sets = [["a, b", "c"], ["c"], []] * 4
+    frame = pd.DataFrame(
+        {"x": [0.5, 2.5, 7.5] * 4, "noise": np.arange(12) ** 2 / 1e4, "topics": sets}
+    )
+    frame.assign(topics=["|".join(each) for each in sets]).to_csv("cells.csv", index=False)
+    frame.to_csv("lists.csv", index=False)
+    frame.to_json("lists.jsonl", orient="records", lines=True)
+    frame.to_parquet("lists.parquet")
+    flags = ["--label-separator", "|"] * (name == "cells.csv")
+    run("fit", "m", name, "--classify", "topics", "--ignore", "noise", "-k", 1, *flags)
+    assert [json.loads(row["prediction"]) for row in run("predict", "m", name).rows] == sets
+    assert re.search("micro F1 +100.00%", run("evaluate", "m", name).out)
+    assert "[a, b, c]" in run("predict", "m", name, "--explain").out
+    run("update", "m", "--id", 2, "--label", '["d", "e"]')
+    run("get", "m", "-o", "all.csv")
+    run("upsert", "m", "all.csv")
+    run("get", "m", "-o", "all.parquet")
+    assert pq.read_table("all.parquet")["topics"].to_pylist().count(["d", "e"]) == 2

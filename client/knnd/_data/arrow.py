@@ -33,6 +33,8 @@ def to_arrow(array: Array, dictionary: bool = False) -> Any:
     """A matrix becomes fixed-size lists. With `dictionary`, strings stay dictionary-encoded."""
     if array.ndim == 2:
         return pa.FixedSizeListArray.from_arrays(to_arrow(array.reshape(-1)), array.shape[1])
+    if array.dtype == object and len(array) and isinstance(array[0], list):
+        return pa.array(array.tolist())
     if array.dtype.kind in "UO":
         words, codes = factorise(array)
         if all(isinstance(each, str) for each in words):

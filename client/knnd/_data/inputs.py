@@ -1,6 +1,7 @@
 """Turns what users hold (lists, NumPy, torch, pandas, Polars, Arrow, SciPy) into knnd's values."""
 
 import datetime
+import functools
 import json
 import numbers
 import uuid
@@ -15,6 +16,7 @@ from knnd.errors import InvalidInput, show
 from knnd.messages import Condition
 from knnd.values import TIME, Array, Column, Features, Rows, Sparse, Table, kind_of, objects
 
+_LISTS = list, tuple, set, frozenset, np.ndarray
 _TESTS = {"gt": ">", "gte": ">=", "lt": "<", "lte": "<=", "==": "in", "eq": "in"}
 
 
@@ -54,16 +56,22 @@ def as_utc(cell: Any) -> Any:
 
 
 def _is_nested(kind: type) -> bool:
-    return issubclass(kind, list | tuple | dict | set | np.ndarray) or hasattr(kind, "detach")
+    return issubclass(kind, list | tuple | dict | set | frozenset | np.ndarray) or hasattr(
+        kind, "detach"
+    )
 
 
 def _spelled(cell: Any) -> str:
     """As a CSV file would hold it."""
     if not _is_nested(type(cell)):
         return str(cell).lower() if isinstance(cell, bool | np.bool_) else str(cell)
-    return json.dumps(
-        cell, ensure_ascii=False, default=lambda c: c.tolist() if hasattr(c, "tolist") else str(c)
-    )
+    return json.dumps(cell, ensure_ascii=False, default=_for_json)
+
+
+def _for_json(cell: Any) -> Any:
+    if isinstance(cell, set | frozenset):
+        return sorted(cell, key=str)
+    return cell.tolist() if hasattr(cell, "tolist") else str(stand_in(cell))
 
 
 def _vectors(cells: list[Any], what: str) -> Array | None:
@@ -298,13 +306,28 @@ def field_of(argument: str) -> str:
     return "kept" if argument == "keep" else argument
 
 
-def _fields(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {field_of(n): _READERS[n](v, n) for n, v in values.items() if v is not None}
+def holds_lists(labels: Any) -> bool:
+    """Whether some rows' labels are lists. An array of two dimensions is not taken for them."""
+    declared = str(getattr(labels, "type", None) or getattr(labels, "dtype", "object")).lower()
+    if declared != "object":
+        return declared.startswith(("list", "large_list", "fixed_size_list", "array"))
+    if is_single(labels) or getattr(labels, "ndim", 1) != 1:
+        return False
+    return any(issubclass(kind, _LISTS) for kind in set(map(type, labels)))
 
 
-def as_rows(points: Any, columns: Collection[str] = (), /, **values: Any) -> Rows:
+def _fields(values: Mapping[str, Any], multilabel: bool) -> dict[str, Any]:
+    # A row's list travels as JSON or, among lists of numbers of one length, as a matrix's row.
+    lists: Any = {"labels": functools.partial(as_column, in_table=True)}
+    readers = _READERS | lists if multilabel else _READERS
+    return {field_of(n): readers[n](v, n) for n, v in values.items() if v is not None}
+
+
+def as_rows(
+    points: Any, columns: Collection[str] = (), /, multilabel: bool = False, **values: Any
+) -> Rows:
     """From points, and what the arguments of `fit` give beside them."""
-    rows = Rows(as_features(points, columns), **_fields(values))
+    rows = Rows(as_features(points, columns), **_fields(values, multilabel))
     rows.check_lengths()
     return rows
 
@@ -324,16 +347,21 @@ def as_values(value: Any, what: str) -> Column:
     return as_column([value] if is_single(value) else value, what)
 
 
-def as_changes(ids: Any, /, **values: Any) -> Rows:
+def as_changes(ids: Any, /, multilabel: bool = False, **values: Any) -> Rows:
     """Rows with no points, for an update. A single value stands for that value in every row."""
     count = len(listed := as_values(ids, "ids"))
+
+    labels = values.get("labels")
+    if multilabel and is_single(ids) and not (is_single(labels) or holds_lists(labels)):
+        values["labels"] = [labels]
 
     def spread(value: Any) -> Any:
         if isinstance(value, Mapping):
             return {name: spread(own) for name, own in value.items()}
         return [value] * count if is_single(value) else value
 
-    rows = Rows(ids=listed, **_fields({n: spread(v) for n, v in values.items() if v is not None}))
+    given = {name: spread(value) for name, value in values.items() if value is not None}
+    rows = Rows(ids=listed, **_fields(given, multilabel))
     rows.check_lengths()
     return rows
 

@@ -15,7 +15,7 @@ from knnd.values import Array, Column, Rows, factorise, kind_of
 
 Names = dict[str, tuple[str, ...]]
 """For some arguments of `fit`, the columns that hold them."""
-_ANSWERS = {"classification": "labels", "regression": "targets"}
+_ANSWERS = {"classification": "labels", "multilabel": "labels", "regression": "targets"}
 
 
 def recorded(settings: Settings, task: str) -> Names:
@@ -94,11 +94,18 @@ def completed(rows: Rows, names: Names, decimal: str = "") -> Rows:
 
 
 def read(
-    points: Any, given: Mapping[str, Any], known: Names, decimal: str, columns: Collection[str] = ()
+    points: Any,
+    given: Mapping[str, Any],
+    known: Names,
+    decimal: str,
+    columns: Collection[str] = (),
+    multilabel: bool = False,
 ) -> tuple[Rows, Names]:
     """Rows from a call's arguments, which hold values or name columns; and the names among them."""
     named = {field: own for field, value in given.items() if (own := _names_in(field, value))}
-    rows = inputs.as_rows(points, columns, **{f: v for f, v in given.items() if f not in named})
+    rows = inputs.as_rows(
+        points, columns, multilabel, **{f: v for f, v in given.items() if f not in named}
+    )
     for field, names in named.items():
         held = rows.points if isinstance(rows.points, dict) else ()
         named[field] = tuple(_find(field, name, held) for name in names)
@@ -106,18 +113,32 @@ def read(
     return completed(rows, wanted | named, decimal), named
 
 
+def _has_several(labels: Any, columns: dict[str, Any]) -> bool:
+    """[["a"], ["b"]] is a column of single labels, as scikit-learn reads it."""
+    if isinstance(labels, str):
+        return inputs.holds_lists(columns.get(match_name(labels, columns) or ""))
+    if not inputs.holds_lists(labels):
+        return False
+    plain = isinstance(labels, list | tuple)
+    return not (
+        plain and all(isinstance(c, list | tuple | np.ndarray) and np.size(c) == 1 for c in labels)
+    )
+
+
 def read_for_fit(
     points: Any, given: Mapping[str, Any], options: dict[str, Any]
 ) -> tuple[Rows, dict[str, Any]]:
     """Also the options, with what later calls need to know of how the rows were given."""
-    rows, named = read(points, given, {}, options.get("decimal", ""))
     columns, found = inputs.columns_of(points) or {}, dict[str, Any]()
+    several = options.get("multilabel", _has_several(given.get("labels"), columns))
+    found["multilabel"] = several = several or bool(options.get("label_separator"))
+    rows, named = read(points, given, {}, options.get("decimal", ""), (), several)
     found["answer_names"] = named.get("labels") or named.get("targets")
     found["id_name"], found["tag_names"] = named.get("ids", ("",))[0], named.get("tags")
     found["weight_name"] = named.get("sample_weight", ("",))[0]
     found["kept_names"] = named.get("keep")
     for field, option in (("ids", "id_type"), ("labels", "label_type")):
-        if (column := getattr(rows, field)) is not None:
+        if (column := getattr(rows, field)) is not None and not (several and field == "labels"):
             source = columns[named[field][0]] if field in named else given[field]
             found[option] = stand_ins.type_of(source, column)
     if rows.ids is not None and rows.ids.dtype == np.uint64 and rows.ids.max(initial=0) >= 2**63:

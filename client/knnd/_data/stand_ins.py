@@ -1,23 +1,26 @@
-"""Ids and labels that travel and are stored as strings: UUIDs, bytes and very large integers.
+"""Ids and labels that travel and are stored as strings: UUIDs, bytes, large integers and lists.
 
 A model records which they are, and the library turns them back.
 """
 
 import dataclasses
+import json
 import uuid
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from knnd.values import Coded, Column, factorise, kind_of, objects
+from knnd.values import Coded, Column, factorise, kind_of, objects, spelled
 
 _RESTORE: dict[str, Callable[[str], Any]] = {
     "uuid": uuid.UUID,
     "bytes": lambda text: text.encode("latin-1"),
     "integer": int,
 }
+LIST = "list"
 _LABEL_FIELDS = "labels", "classes", "predictions", "suggested", "unseen_labels"
+_LIST_FIELDS = "labels", "predictions"
 
 
 def stand_in(cell: Any) -> Any:
@@ -37,6 +40,10 @@ def type_of(given: Any, column: Column) -> str:
 
 
 def restored(column: Any, kind: str) -> Any:
+    if kind == LIST and column is not None:  # no two rows share a list, which a caller may change
+        cells = spelled(column)
+        lists = json.loads(f"[{','.join(cells.ravel().tolist())}]")
+        return objects(lists).reshape(cells.shape)
     if isinstance(column, Coded):
         return Coded(restored(column.words, kind), column.codes)
     if not kind or column is None or kind_of(column) != "text":
@@ -53,7 +60,9 @@ def restored(column: Any, kind: str) -> Any:
 
 def restored_reply(reply: Any, id_type: str, label_type: str) -> Any:
     """With the ids and labels in it turned back, at any depth."""
-    types = {"ids": id_type} | dict.fromkeys(_LABEL_FIELDS, label_type)
+    types = {"ids": id_type} | dict.fromkeys(
+        _LIST_FIELDS if label_type == LIST else _LABEL_FIELDS, label_type
+    )
     fields = {
         name: restored(value, types[name])
         if name in types

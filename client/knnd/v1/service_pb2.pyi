@@ -32,7 +32,7 @@ OUTPUT_WITHIN: Output
 OUTPUT_EXPLANATION: Output
 
 class Settings(_message.Message):
-    __slots__ = ("k", "weights", "metric", "scale", "index", "device", "p", "text", "recall", "tune", "class_weights", "shards", "guide", "groups", "order", "ignore", "categorical", "numeric", "date_format", "nbits", "hnsw_m", "nlist", "nprobe", "ef_search", "candidates", "answer_names", "id_name", "tag_names", "free_text", "decimal", "embed", "id_type", "label_type", "kept_names", "weight_name")
+    __slots__ = ("k", "weights", "metric", "scale", "index", "device", "p", "text", "recall", "tune", "class_weights", "shards", "guide", "groups", "order", "ignore", "categorical", "numeric", "date_format", "nbits", "hnsw_m", "nlist", "nprobe", "ef_search", "candidates", "answer_names", "id_name", "tag_names", "free_text", "decimal", "embed", "id_type", "label_type", "kept_names", "weight_name", "multilabel", "label_separator")
     K_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     METRIC_FIELD_NUMBER: _ClassVar[int]
@@ -68,6 +68,8 @@ class Settings(_message.Message):
     LABEL_TYPE_FIELD_NUMBER: _ClassVar[int]
     KEPT_NAMES_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_NAME_FIELD_NUMBER: _ClassVar[int]
+    MULTILABEL_FIELD_NUMBER: _ClassVar[int]
+    LABEL_SEPARATOR_FIELD_NUMBER: _ClassVar[int]
     k: int
     weights: str
     metric: str
@@ -103,7 +105,9 @@ class Settings(_message.Message):
     label_type: str
     kept_names: _containers.RepeatedScalarFieldContainer[str]
     weight_name: str
-    def __init__(self, k: _Optional[int] = ..., weights: _Optional[str] = ..., metric: _Optional[str] = ..., scale: _Optional[str] = ..., index: _Optional[str] = ..., device: _Optional[str] = ..., p: _Optional[float] = ..., text: _Optional[str] = ..., recall: _Optional[float] = ..., tune: _Optional[bool] = ..., class_weights: _Optional[str] = ..., shards: _Optional[int] = ..., guide: _Optional[bool] = ..., groups: _Optional[str] = ..., order: _Optional[str] = ..., ignore: _Optional[_Iterable[str]] = ..., categorical: _Optional[_Iterable[str]] = ..., numeric: _Optional[_Iterable[str]] = ..., date_format: _Optional[str] = ..., nbits: _Optional[int] = ..., hnsw_m: _Optional[int] = ..., nlist: _Optional[int] = ..., nprobe: _Optional[int] = ..., ef_search: _Optional[int] = ..., candidates: _Optional[int] = ..., answer_names: _Optional[_Iterable[str]] = ..., id_name: _Optional[str] = ..., tag_names: _Optional[_Iterable[str]] = ..., free_text: _Optional[_Iterable[str]] = ..., decimal: _Optional[str] = ..., embed: _Optional[str] = ..., id_type: _Optional[str] = ..., label_type: _Optional[str] = ..., kept_names: _Optional[_Iterable[str]] = ..., weight_name: _Optional[str] = ...) -> None: ...
+    multilabel: bool
+    label_separator: str
+    def __init__(self, k: _Optional[int] = ..., weights: _Optional[str] = ..., metric: _Optional[str] = ..., scale: _Optional[str] = ..., index: _Optional[str] = ..., device: _Optional[str] = ..., p: _Optional[float] = ..., text: _Optional[str] = ..., recall: _Optional[float] = ..., tune: _Optional[bool] = ..., class_weights: _Optional[str] = ..., shards: _Optional[int] = ..., guide: _Optional[bool] = ..., groups: _Optional[str] = ..., order: _Optional[str] = ..., ignore: _Optional[_Iterable[str]] = ..., categorical: _Optional[_Iterable[str]] = ..., numeric: _Optional[_Iterable[str]] = ..., date_format: _Optional[str] = ..., nbits: _Optional[int] = ..., hnsw_m: _Optional[int] = ..., nlist: _Optional[int] = ..., nprobe: _Optional[int] = ..., ef_search: _Optional[int] = ..., candidates: _Optional[int] = ..., answer_names: _Optional[_Iterable[str]] = ..., id_name: _Optional[str] = ..., tag_names: _Optional[_Iterable[str]] = ..., free_text: _Optional[_Iterable[str]] = ..., decimal: _Optional[str] = ..., embed: _Optional[str] = ..., id_type: _Optional[str] = ..., label_type: _Optional[str] = ..., kept_names: _Optional[_Iterable[str]] = ..., weight_name: _Optional[str] = ..., multilabel: _Optional[bool] = ..., label_separator: _Optional[str] = ...) -> None: ...
 
 class ColumnInfo(_message.Message):
     __slots__ = ("name", "kind", "note", "weight", "warning", "size", "unseen")
@@ -316,7 +320,7 @@ class Neighbors(_message.Message):
     def __init__(self, ids: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., distances: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., labels: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., targets: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., columns: _Optional[_Union[_data_pb2.NeighborColumns, _Mapping]] = ..., weights: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., shares: _Optional[_Union[_data_pb2.NeighborColumns, _Mapping]] = ...) -> None: ...
 
 class QueryResponse(_message.Message):
-    __slots__ = ("predictions", "probabilities", "neighbors", "classes", "classes_key", "revision", "sets", "low", "high", "novelty", "log_density", "counts", "truncated", "ids", "sure")
+    __slots__ = ("predictions", "probabilities", "neighbors", "classes", "classes_key", "revision", "sets", "low", "high", "novelty", "log_density", "counts", "truncated", "ids", "sure", "label_type")
     PREDICTIONS_FIELD_NUMBER: _ClassVar[int]
     PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
     NEIGHBORS_FIELD_NUMBER: _ClassVar[int]
@@ -332,6 +336,7 @@ class QueryResponse(_message.Message):
     TRUNCATED_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     SURE_FIELD_NUMBER: _ClassVar[int]
+    LABEL_TYPE_FIELD_NUMBER: _ClassVar[int]
     predictions: _data_pb2.Column
     probabilities: _data_pb2.Tensor
     neighbors: Neighbors
@@ -347,7 +352,8 @@ class QueryResponse(_message.Message):
     truncated: _data_pb2.Tensor
     ids: _data_pb2.Column
     sure: _data_pb2.Tensor
-    def __init__(self, predictions: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., probabilities: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., neighbors: _Optional[_Union[Neighbors, _Mapping]] = ..., classes: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., classes_key: _Optional[str] = ..., revision: _Optional[str] = ..., sets: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., low: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., high: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., novelty: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., log_density: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., counts: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., truncated: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., ids: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., sure: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    label_type: str
+    def __init__(self, predictions: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., probabilities: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., neighbors: _Optional[_Union[Neighbors, _Mapping]] = ..., classes: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., classes_key: _Optional[str] = ..., revision: _Optional[str] = ..., sets: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., low: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., high: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., novelty: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., log_density: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., counts: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., truncated: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., ids: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., sure: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., label_type: _Optional[str] = ...) -> None: ...
 
 class StreamQueryRequest(_message.Message):
     __slots__ = ("query",)
@@ -506,10 +512,12 @@ class GetPointsRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., ids: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., total_rows: _Optional[int] = ..., where: _Optional[_Iterable[_Union[Condition, _Mapping]]] = ..., sample: _Optional[int] = ...) -> None: ...
 
 class GetPointsResponse(_message.Message):
-    __slots__ = ("rows",)
+    __slots__ = ("rows", "label_type")
     ROWS_FIELD_NUMBER: _ClassVar[int]
+    LABEL_TYPE_FIELD_NUMBER: _ClassVar[int]
     rows: _data_pb2.Rows
-    def __init__(self, rows: _Optional[_Union[_data_pb2.Rows, _Mapping]] = ...) -> None: ...
+    label_type: str
+    def __init__(self, rows: _Optional[_Union[_data_pb2.Rows, _Mapping]] = ..., label_type: _Optional[str] = ...) -> None: ...
 
 class CompactModelRequest(_message.Message):
     __slots__ = ("model",)
@@ -642,7 +650,7 @@ class Baseline(_message.Message):
     def __init__(self, name: _Optional[str] = ..., score: _Optional[float] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class EvaluateResponse(_message.Message):
-    __slots__ = ("method", "rows", "k", "weights", "accuracy", "rmse", "mae", "r2", "ks", "weightings", "errors", "best_k", "best_weights", "root_n", "classes", "confusion", "precision", "recall", "support", "duplicates", "unseen_labels", "contrast", "baselines", "notes", "answered", "answered_precision")
+    __slots__ = ("method", "rows", "k", "weights", "accuracy", "rmse", "mae", "r2", "ks", "weightings", "errors", "best_k", "best_weights", "root_n", "classes", "confusion", "precision", "recall", "support", "duplicates", "unseen_labels", "contrast", "baselines", "notes", "answered", "answered_precision", "micro_f1", "macro_f1")
     METHOD_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     K_FIELD_NUMBER: _ClassVar[int]
@@ -669,6 +677,8 @@ class EvaluateResponse(_message.Message):
     NOTES_FIELD_NUMBER: _ClassVar[int]
     ANSWERED_FIELD_NUMBER: _ClassVar[int]
     ANSWERED_PRECISION_FIELD_NUMBER: _ClassVar[int]
+    MICRO_F1_FIELD_NUMBER: _ClassVar[int]
+    MACRO_F1_FIELD_NUMBER: _ClassVar[int]
     method: str
     rows: int
     k: int
@@ -695,7 +705,9 @@ class EvaluateResponse(_message.Message):
     notes: _containers.RepeatedScalarFieldContainer[str]
     answered: _data_pb2.Tensor
     answered_precision: _data_pb2.Tensor
-    def __init__(self, method: _Optional[str] = ..., rows: _Optional[int] = ..., k: _Optional[int] = ..., weights: _Optional[str] = ..., accuracy: _Optional[float] = ..., rmse: _Optional[float] = ..., mae: _Optional[float] = ..., r2: _Optional[float] = ..., ks: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., weightings: _Optional[_Iterable[str]] = ..., errors: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., best_k: _Optional[int] = ..., best_weights: _Optional[str] = ..., root_n: _Optional[float] = ..., classes: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., confusion: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., precision: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., recall: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., support: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., duplicates: _Optional[int] = ..., unseen_labels: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., contrast: _Optional[float] = ..., baselines: _Optional[_Iterable[_Union[Baseline, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., answered: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., answered_precision: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    micro_f1: float
+    macro_f1: float
+    def __init__(self, method: _Optional[str] = ..., rows: _Optional[int] = ..., k: _Optional[int] = ..., weights: _Optional[str] = ..., accuracy: _Optional[float] = ..., rmse: _Optional[float] = ..., mae: _Optional[float] = ..., r2: _Optional[float] = ..., ks: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., weightings: _Optional[_Iterable[str]] = ..., errors: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., best_k: _Optional[int] = ..., best_weights: _Optional[str] = ..., root_n: _Optional[float] = ..., classes: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., confusion: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., precision: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., recall: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., support: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., duplicates: _Optional[int] = ..., unseen_labels: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., contrast: _Optional[float] = ..., baselines: _Optional[_Iterable[_Union[Baseline, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., answered: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., answered_precision: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., micro_f1: _Optional[float] = ..., macro_f1: _Optional[float] = ...) -> None: ...
 
 class CalibrateRequest(_message.Message):
     __slots__ = ("model", "rows", "total_rows")

@@ -159,7 +159,7 @@ class Scorer:
                 columns = {n: pc.if_else(to_arrow(reply.sure), c, None) for n, c in columns.items()}
             if extras.unknown is not None and reply.novelty is not None:
                 known = to_arrow(reply.novelty > extras.unknown)
-                other = None if reply.classes is None else UNKNOWN
+                other = None if reply.classes is None or reply.label_type else UNKNOWN
                 columns = {
                     n: pc.if_else(known, c if other is None else c.cast(pa.string()), other)
                     for n, c in columns.items()

@@ -141,6 +141,7 @@ def loadtest(
             file, form, Roles(roles.classify, roles.regress), info, answers_optional=True
         ) as read:
             points, given = read
+        given = {} if info.multilabel else given  # it has no one right label to score by
         if count_rows(points) == 0 or info.count == 0:
             raise knnd.InvalidInput("a load test needs rows to send, and a model with points")
         outputs = [knnd.Output.NEIGHBORS]

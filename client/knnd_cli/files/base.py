@@ -1,6 +1,7 @@
 """What every kind of input file looks like to the rest of the commands."""
 
 import datetime
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -52,6 +53,8 @@ class Source(ABC):
     """Whether it holds the points as an array, apart from its named columns."""
     strings: Collection[str] = ()
     """Of a textual file, the columns that it declares to hold strings."""
+    lists: Collection[str] = ()
+    """Likewise those that hold lists."""
     categorical: Collection[str] = ()
     """The columns that it declares to hold categories."""
 
@@ -99,6 +102,8 @@ def as_cell(cell: Any) -> str:
         return cell
     if isinstance(cell, bool):
         return str(cell).lower()
+    if isinstance(cell, list) and any(type(each) is str for each in cell):
+        return json.dumps(cell, ensure_ascii=False, default=str)
     if isinstance(cell, list):
         return f"[{', '.join('nan' if each is None else as_cell(each) for each in cell)}]"
     if isinstance(cell, datetime.timedelta):

@@ -186,6 +186,15 @@ class Fields:
         self._fault(gaps, name, "has no value")
         return column
 
+    def holds_lists(self, name: str) -> bool:
+        """Of labels. In CSV, [0, 10] may be one label for a range, so numbers do not count."""
+        cells = self.batch.columns[name]
+        if not self.source.textual:
+            return _is_list(cells)
+        start = r"^\[" if name in self.source.lists else r"""^\[\s*["'\]]"""
+        lists = to_numpy(pc.match_substring_regex(cells, start + "|^$"), bool)
+        return bool(lists.all() and to_numpy(pc.binary_length(cells), np.int32).any())
+
     def _holds_vectors(self, name: str) -> bool:
         cells = self.batch.columns[name]
         if self.source.textual:

@@ -33,6 +33,7 @@ class JsonLines(Source):
             (name, type(cell)) for _, row, _ in self._rows() if row for name, cell in row.items()
         )
         self.names = list(dict.fromkeys(name for name, _ in kinds))
+        self.lists = {name for name, kind in kinds if kind is list}
         self.strings = {name for name, kind in kinds if kind is str} - {
             name for name, kind in kinds if kind not in (str, type(None))
         }

@@ -112,7 +112,7 @@ def _answer_columns(
                 "say which column holds the answers, with "
                 f"--{'regress' if info.task == 'regression' else 'classify'}"
             )
-    return (found[0], []) if info.task == "classification" else (None, list(filter(None, found)))
+    return (found[0], []) if info.task != "regression" else (None, list(filter(None, found)))
 
 
 def _tag_columns(source: Source, named: list[str] | None, known: Collection[str]) -> dict[str, str]:
@@ -192,7 +192,14 @@ def read_rows(
             ]
         )
         points, given = cells.features(kinds), dict[str, Any]()
-        if label:
+        if label and not info and cells.holds_lists(label):
+            options["multilabel"] = True
+        several = (
+            info.multilabel if info else options.get("multilabel") or options.get("label_separator")
+        )
+        if label and several:
+            given["labels"] = cells.words(label)
+        elif label:
             given["labels"] = cells.required(cells.exact(label, label_kind(info)), label)
         if targets:
             columns = [cells.required(cells.numbers(target), target) for target in targets]
@@ -231,7 +238,7 @@ def read_rows(
 
 
 def label_kind(info: knnd.ModelInfo | None) -> str | None:
-    if info is None or info.classes is None or len(info.classes) == 0:
+    if info is None or info.multilabel or info.classes is None or len(info.classes) == 0:
         return None
     return "text" if info.label_type or info.classes.dtype.kind == "U" else kind_of(info.classes)
 

@@ -56,6 +56,7 @@ def as_png(figure: Figure) -> bytes:
 def error_against_k(result: knnd.Evaluation) -> Figure:
     assert result.errors is not None
     measure = "RMSE" if result.accuracy is None else "error rate"
+    measure = measure if result.micro_f1 is None else "1 - micro F1"
     figure, axes = canvas(f"Error against k ({result.method}, {result.rows:,} rows)", "k", measure)
     for weighting, errors in zip(result.weightings, result.errors, strict=True):
         axes.plot(result.ks, errors, marker=".", label=f"{weighting} weights")

@@ -142,6 +142,8 @@ def _voronoi(axes: Any, plane: Plane, extent: list[float]) -> None:
 
 def regions(plane: Plane, k: int) -> Figure:
     rows, info = plane.rows, plane.info
+    if info.multilabel:
+        raise knnd.InvalidInput("regions need one label for each row; try --kind k")
     figure, axes, grid, extent = plane.draw(
         f"predictions with k = {k}" + (", and Voronoi cells" if k == 1 else "")
     )

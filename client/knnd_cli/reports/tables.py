@@ -32,6 +32,12 @@ def evaluation(result: Evaluation, most_classes: int) -> Iterator[Table]:
     best = f"k={result.best_k}, {result.best_weights} weights: " + (
         f"error {percent(lowest)}" if classifying else f"RMSE {lowest:,.5g}"
     )
+    measure = "Error" if classifying else "RMSE"
+    if result.micro_f1 is not None:
+        scores = {"micro F1": result.micro_f1, "macro F1": result.macro_f1}
+        own = [(n, percent(v)) for n, v in (scores | {"rows all right": result.accuracy}).items()]
+        best = f"k={result.best_k}, {result.best_weights} weights: micro F1 {percent(1 - lowest)}"
+        measure = "1 - micro F1"
     title = (
         f"{result.rows:,} given rows"
         if result.method == "given rows"
@@ -54,7 +60,7 @@ def evaluation(result: Evaluation, most_classes: int) -> Iterator[Table]:
         for at in shown
     ]
     yield Table(
-        f"{'Error' if classifying else 'RMSE'} against k (√N is {result.root_n:.0f})",
+        f"{measure} against k (√N is {result.root_n:.0f})",
         ["k", *result.weightings],
         rows,
     )

@@ -75,6 +75,8 @@ def _others(split: Split) -> list[Baseline]:
 
 def compare(version: Version, given: Rows | None) -> tuple[tuple[Baseline, ...], str]:
     """Each learner's accuracy or RMSE, and a note on the split."""
+    if version.schema.settings.multilabel:
+        raise InvalidInput("baselines need one label for each row")
     live, settings = version.live_rows(), version.schema.settings
     claim(min(len(live) // 5 if given is None else len(given), _MOST_TESTED) * version.row_bytes)
     learned = given is None

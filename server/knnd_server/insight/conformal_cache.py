@@ -16,6 +16,7 @@ from knnd_server.insight import judging, validation
 from knnd_server.models.filters import Filters
 from knnd_server.models.model import Model
 from knnd_server.models.tags import Predicate
+from knnd_server.models.tasks import CLASSIFICATION, REGRESSION
 from knnd_server.models.version import Version
 from knnd_server.predict.conformal import BREADTH, Calibration, Conformal
 from knnd_server.workspace import Kept, room_left, scratch
@@ -91,7 +92,10 @@ class ConformalCache:
 
     def get(self, model: Model, version: Version, purpose: Purpose) -> Conformal:
         lock, entries = self._models.setdefault(model, (threading.Lock(), OrderedDict()))
-        if version.schema.task.field and math.prod(version.schema.outputs) <= _FEW_OUTPUTS:
+        if (
+            version.schema.task in (CLASSIFICATION, REGRESSION)
+            and math.prod(version.schema.outputs) <= _FEW_OUTPUTS
+        ):
             purpose = purpose._replace(answers=True)
         if (conformal := _current(entries, purpose, version)) is not None:
             return conformal

@@ -20,7 +20,9 @@ _HELD_OUT = 2000
 
 def _check_labelled(version: Version) -> None:
     if version.schema.task is not CLASSIFICATION:
-        raise InvalidInput(f"this needs labels, and a {version.schema.task.name} model has none")
+        raise InvalidInput(
+            f"this needs labels, one for each row, and this is a {version.schema.task.name} model"
+        )
 
 
 def _outvoted(version: Version, k: int) -> tuple[Array, Array, Array]:

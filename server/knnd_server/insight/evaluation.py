@@ -9,7 +9,8 @@ from knnd.errors import InvalidInput
 from knnd.messages import Evaluation
 from knnd.values import Array, Rows
 from knnd_server.insight import judging, validation
-from knnd_server.models.tasks import CLASSIFICATION, SEARCH
+from knnd_server.insight.label_scores import LabelScores
+from knnd_server.models.tasks import CLASSIFICATION, MULTILABEL, SEARCH
 from knnd_server.models.version import Version
 from knnd_server.predict.conformal import BREADTH, confidence
 from knnd_server.predict.selective import Selection
@@ -110,7 +111,8 @@ def evaluate(version: Version, given: Rows | None, max_k: int) -> Evaluation:
         trial = judging.judged(version, asked, width)
     else:
         trial = validation.held_out(version, given, width)
-    weightings, misses, votes = list(WEIGHTINGS), _Misses(), []
+    misses = LabelScores(version) if schema.task is MULTILABEL else _Misses()
+    weightings, votes = list(WEIGHTINGS), []
     losses = validation.Losses(
         lambda width: ks_to_try(min(most, width), min(own, width)), weightings
     )
@@ -141,6 +143,8 @@ def evaluate(version: Version, given: Rows | None, max_k: int) -> Evaluation:
                 f"{(truth < 0).sum():,} rows have labels that the model has never seen; "
                 "they count as errors."
             )
+    elif isinstance(misses, LabelScores):
+        figures = misses.figures(unseen := misses.unseen(None if given is None else given.labels))
     else:
         figures = misses.figures()
     if duplicates:

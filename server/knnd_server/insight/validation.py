@@ -128,7 +128,7 @@ def row_spans(version: Version, rows: Array) -> Iterator[Array]:
 
 def _row_bytes(version: Version, k: int) -> int:
     """A query, its neighbours with their answers, and the sums over those."""
-    neighbor = 40 + 24 * math.prod(version.schema.outputs)
+    neighbor = 40 + 24 * version.answer_size
     query = version.row_bytes + 4 * version.parts[0].segment.points.scratch
     return query + neighbor * min(k, version.counters.count)
 
@@ -200,14 +200,16 @@ def held_out(
     """Checked rows that are not stored, with their k nearest. A guide may have `learned` them."""
     if len(rows) == 0 or not any(part.mask(predicates).any() for part in version.parts):
         raise EmptyModel("there are no points to compare")
-    schema, ranks = version.schema, np.append(version.classes.ranks, -1)
+    schema, classes = version.schema, version.classes
 
     def piece(span: slice) -> Piece:
         own = rows[span]
         encoding = schema.encoding
         points = encoding.encode_stored(own) if learned else encoding.encode(own.points, span.start)
         found = version.search(points.as_queries(), k, predicates, recall)
-        truth = own.targets if own.labels is None else ranks[schema.vocabulary.number(own.labels)]
+        truth = (
+            own.targets if own.labels is None else schema.vocabulary.positions(own.labels, classes)
+        )
         return Piece(version, span, found, truth, int((found.distances[:, 0] == 0).sum()))
 
     return Validation(len(rows), _row_bytes(version, k), piece)

@@ -70,6 +70,21 @@ class Vocabulary:
         values, places = _distinct(labels)
         return self.lexicon.numbers(values).astype(np.int32)[places]
 
+    def classes(self, counts: Array) -> "Classes":
+        """From how many live rows have each number."""
+        return Classes.of(self, counts)
+
+    def positions(self, labels: Column, classes: "Classes") -> Array:
+        """As `Classes.positions`, with -1 for a label that is not among them."""
+        return np.append(classes.ranks, -1)[self.number(labels)]
+
+    def unseen(self, labels: Column, classes: "Classes") -> Column:
+        return np.unique(labels[self.positions(labels, classes) < 0])
+
+    def emptied(self, labels: Column, counts: Array) -> Array:
+        """Which labels were once stored, and are no longer."""
+        return np.asarray(np.append(counts, 1)[self.number(labels)] == 0)
+
 
 NO_LABELS = Vocabulary(np.empty(0, np.int64), Lexicon(), np.empty(0, np.int64), b"")
 
@@ -93,6 +108,10 @@ class Classes:
         values.flags.writeable = False  # embedded clients are handed this very array
         key = hashlib.blake2b(vocabulary.digest + present.tobytes(), digest_size=8).hexdigest()
         return cls(values, ranks, counts[present], key)
+
+    def positions(self, numbers: Array) -> Array:
+        """In `values`."""
+        return self.ranks.take(numbers)
 
     def labels(self, positions: Array) -> Column | Coded:
         if self.values.dtype == object and positions.size > 4 * len(self.values):

@@ -9,7 +9,6 @@ from knnd_server.features.fitting import form_name
 from knnd_server.models.recall_monitor import RecallMonitor
 from knnd_server.models.schema import COUNTED
 from knnd_server.models.segment import Segment
-from knnd_server.models.tasks import CLASSIFICATION
 from knnd_server.models.version import Version
 from knnd_server.search import choose_index
 
@@ -43,7 +42,7 @@ def describe(
         name=name,
         count=version.counters.count,
         settings=schema.settings,
-        classes=None if brief or schema.task is not CLASSIFICATION else version.classes.values,
+        classes=None if brief or schema.task.field != "labels" else version.classes.values,
         columns=tuple(dataclasses.replace(c, unseen=unseen[c.name]) for c in columns),
         tags=tuple(schema.tag_kinds),
         revision=version.revision,

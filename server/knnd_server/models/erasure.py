@@ -35,8 +35,8 @@ def _tainted(version: Version, rows: Rows, kept: Encoding, dropped: Sequence[Par
     gone = np.zeros(len(rows), np.bool_)
     if kept is not schema.encoding:
         gone |= kept.count_known(kept.encode(rows.points, 0)) < schema.encoding.count_known(points)
-    if rows.labels is not None:  # a label that was never stored has the number -1
-        gone |= np.append(version.label_counts, 1)[schema.vocabulary.number(rows.labels)] == 0
+    if rows.labels is not None:
+        gone |= schema.vocabulary.emptied(rows.labels, version.label_counts)
     # A guide gives a stored row other coordinates than its copy, so plain points are compared.
     plain = dataclasses.replace(schema, encoding=schema.encoding.plain)
     copies, copied = plain.encoding.encode(rows.points, 0).as_queries(), np.zeros_like(gone)

@@ -18,7 +18,7 @@ from knnd_server.features.column_values import as_words
 from knnd_server.limits import MAX_OUTPUTS, MAX_WEIGHT
 from knnd_server.models.classes import NO_LABELS, Vocabulary
 from knnd_server.models.tags import grown_kinds, mixed_kinds, stored_tag
-from knnd_server.models.tasks import ANSWER_FIELDS, SEARCH, TASKS, Task, check_present
+from knnd_server.models.tasks import ANSWER_FIELDS, MULTILABEL, SEARCH, TASKS, Task, check_present
 
 COUNTED = "counted"
 NOT_TUNED = "a sharded model cannot be tuned; tune a sample, and name the settings it finds"
@@ -81,7 +81,13 @@ class Schema:
         tasks = [task for field, task in ANSWER_FIELDS.items() if getattr(rows, field) is not None]
         if len(tasks) > 1:
             raise InvalidInput("give labels to classify or targets to regress, not both")
-        encoding, settings = fitting.fit_encoding(rows, checked(options))
+        options = checked(options)
+        if options.get("multilabel") or options.get("label_separator"):
+            if rows.labels is None:
+                raise InvalidInput("multilabel and label_separator need labels")
+            tasks, options = [MULTILABEL], options | {"multilabel": True}
+            rows = MULTILABEL.spelled(rows, Settings.of(options), MULTILABEL.no_labels)
+        encoding, settings = fitting.fit_encoding(rows, options)
         outputs = () if rows.targets is None else rows.targets.shape[1:]
         if len(outputs) > 1 or not all(1 <= size <= MAX_OUTPUTS for size in outputs):
             raise InvalidInput(
@@ -93,7 +99,17 @@ class Schema:
             tasks[0] if tasks else SEARCH,
             tag_values.date_forms(rows.tags or {}, settings),
         )
-        return cls(settings, encoding, task, outputs, id_kind, {}, tag_forms=forms, named=named)
+        return cls(
+            settings,
+            encoding,
+            task,
+            outputs,
+            id_kind,
+            {},
+            task.no_labels,
+            tag_forms=forms,
+            named=named,
+        )
 
     @property
     def nbytes(self) -> int:
@@ -165,6 +181,7 @@ class Schema:
             if getattr(rows, field) is not None:
                 if field != self.task.field:
                     raise InvalidInput(f"this is a {self.task.name} model, so it takes no {field}")
+                rows = self.task.spelled(rows, self.settings, self.vocabulary)
                 rows = self.task.checked(rows, self.outputs)
         if (ids := rows.ids) is not None:
             check_distinct(ids := self.check_ids(ids))
@@ -210,5 +227,6 @@ class Schema:
             "outputs": tuple(record["outputs"]),
             "named": tuple(record.get("named", ())),
             "task": TASKS[record["task"]],
+            "vocabulary": TASKS[record["task"]].no_labels,
         }
         return cls(**record | restored)

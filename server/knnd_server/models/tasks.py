@@ -10,7 +10,10 @@ from knnd.messages import Output
 from knnd.settings import Settings
 from knnd.values import Array, Column, Rows, kind_of, missing
 from knnd_server.features.checks import check_finite
-from knnd_server.models.classes import Classes
+from knnd_server.models.classes import NO_LABELS, Classes, Vocabulary
+from knnd_server.models.label_sets import NO_LABEL_SETS, SetVocabulary, as_sets
+from knnd_server.predict.label_votes import LabelNeighborhoods
+from knnd_server.predict.votes import Neighborhoods
 from knnd_server.workspace import claim
 
 
@@ -35,6 +38,14 @@ class Task:
         Output.EXPLANATION,
     )
     """The first is the default."""
+    neighborhoods: ClassVar[type[Neighborhoods]] = Neighborhoods
+    no_labels: ClassVar[Vocabulary] = NO_LABELS
+    label_type: ClassVar[str | None] = None
+    """What replies say that their labels stand for."""
+
+    def spelled(self, rows: Rows, settings: Settings, known: Vocabulary) -> Rows:
+        """With answers that can be given in several ways put in one, for `checked`."""
+        return rows
 
     def checked(self, rows: Rows, shape: tuple[int, ...]) -> Rows:
         """With answers as they are stored, or a refusal. `shape` is that of one row's answer."""
@@ -83,7 +94,7 @@ class Classification(Task):
         return rows
 
     def for_voting(self, stored: Array, classes: Classes) -> Array:
-        return classes.ranks.take(stored)
+        return classes.positions(stored)
 
     def for_users(self, voted: Array, classes: Classes) -> Any:
         return classes.labels(voted)
@@ -92,6 +103,23 @@ class Classification(Task):
         return "accuracy" if settings.class_weights == "none" else "balanced accuracy", 1 - error
 
 
+class Multilabel(Classification):
+    name = "multilabel"
+    outputs = (Output.PREDICTION, Output.PROBABILITIES, *Task.outputs)
+    neighborhoods, no_labels, label_type = LabelNeighborhoods, NO_LABEL_SETS, "list"
+
+    def spelled(self, rows: Rows, settings: Settings, known: Vocabulary) -> Rows:
+        assert rows.labels is not None and isinstance(known, SetVocabulary)
+        if settings.class_weights != "none":
+            raise InvalidInput("class_weights needs one label for each row")
+        sets = as_sets(rows.labels, settings.label_separator, known.members.values)
+        return dataclasses.replace(rows, labels=sets)
+
+    def score(self, error: float, settings: Settings) -> tuple[str, float]:
+        return "micro F1", 1 - error
+
+
 CLASSIFICATION, REGRESSION, SEARCH = Classification(), Regression(), Task()
-TASKS = {task.name: task for task in (CLASSIFICATION, REGRESSION, SEARCH)}
-ANSWER_FIELDS = {task.field: task for task in TASKS.values() if task.field}
+MULTILABEL = Multilabel()
+TASKS = {task.name: task for task in (CLASSIFICATION, MULTILABEL, REGRESSION, SEARCH)}
+ANSWER_FIELDS = {task.field: task for task in (CLASSIFICATION, REGRESSION)}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -98,7 +99,7 @@ class Version:
 
     @cached_property
     def classes(self) -> Classes:
-        return Classes.of(self.schema.vocabulary, self.label_counts)
+        return self.schema.vocabulary.classes(self.label_counts)
 
     @cached_property
     def starts(self) -> Array:
@@ -203,13 +204,20 @@ class Version:
         return np.asarray(sizes.sum() / (len(sizes) * sizes))
 
     @cached_property
+    def answer_size(self) -> int:
+        """The most numbers in one row's answer."""
+        return max(math.prod(self.schema.outputs), getattr(self.schema.vocabulary, "widest", 1))
+
+    @cached_property
     def weighted(self) -> bool:
         return any(part.segment.rows.sample_weight is not None for part in self.parts)
 
     def neighborhoods(self, found: SearchResult) -> Neighborhoods:
         answers, classes = self.answers(found.rows), len(self.classes.values)
         weights = self.gather(found.rows, "sample_weight") if self.weighted else None
-        return Neighborhoods(found.distances, answers, classes, self._class_weights, weights)
+        return self.schema.task.neighborhoods(
+            found.distances, answers, classes, self._class_weights, weights
+        )
 
     def find(self, ids: Column) -> Array:
         """The live row that has each id, or -1."""

@@ -124,6 +124,7 @@ def _checked_schema(record: dict[str, Any]) -> Schema:
     _require(Settings(**checked(given)) == settings, "settings")
     # The server checks only the name in the settings against those that it may load.
     _require(set(_values_of("embedder", record["encoding"])) <= {settings.embed} - {""}, "embedder")
+    _require(settings.multilabel == (schema.task.name == "multilabel"), "task")
     _require(encoding.metric == settings.metric, "metric")
     _require(settings.metric != "haversine" or encoding.dimensions == 2, "metric")
     _require(schema.id_kind in (COUNTED, "integer", "text", ""), "kind of ids")

@@ -90,6 +90,8 @@ def copy_options(given: dict[str, Any]) -> dict[str, Any]:
 def copied(
     source: Version, options: dict[str, Any], condense: bool
 ) -> tuple[Version, Condensation | None]:
+    if source.schema.settings.multilabel and options.get("class_weights", "none") != "none":
+        raise InvalidInput("class_weights needs one label for each row")
     rows, chosen, report = editing.condense(source) if condense else (source.live_rows(), {}, None)
     # What suited the old index does not carry over to another.
     old, dropped = (

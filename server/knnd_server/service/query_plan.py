@@ -1,7 +1,6 @@
 """One query, from a request to its answer: validate, encode, search, then vote or average."""
 
 import dataclasses
-import math
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
@@ -109,9 +108,9 @@ class QueryPlan:
         self._classes_key, self._answered, self._listed = request.classes_key, 0, 0
         width, answer = (
             max(min(self._width, version.counters.count), 1),
-            8 * math.prod(schema.outputs),
+            8 * version.answer_size,
         )
-        by_class = 8 * len(version.label_counts) if outputs & _BY_CLASS else 0
+        by_class = 8 * len(version.classes.values) if outputs & _BY_CLASS else 0
         listing = Output.NEIGHBORS in outputs or Output.WITHIN in outputs
         self._included = Included(version, request.include) if request.include else None
         extra = self._included.row_bytes if self._included else 0
@@ -196,7 +195,8 @@ class QueryPlan:
 
     def _response(self, fields: dict[str, Any]) -> QueryResponse:
         version = self._version
-        if version.schema.task is CLASSIFICATION:
+        if version.schema.task.field == "labels":
+            fields["label_type"] = version.schema.task.label_type
             fields["classes_key"] = key = version.classes.key
             if key != self._classes_key:
                 fields["classes"], self._classes_key = version.classes.values, key

@@ -311,7 +311,9 @@ class Service:
             for start in range(0, max(len(rows), 1), step):
                 found = as_given(version, rows[start : start + step])
                 points = version.schema.encoding.shown(found.points)
-                yield m.GetPointsResponse(dataclasses.replace(found, points=points))
+                yield m.GetPointsResponse(
+                    dataclasses.replace(found, points=points), version.schema.task.label_type
+                )
 
     def compact_model(self, request: m.ModelRequest) -> m.Empty:
         def compact(model: Model) -> None:

@@ -97,7 +97,7 @@ class _Calls:
         if info.classes is not None:
             label = tensors.datatype(np.dtype(info.classes.dtype))
             outputs[:0] = (
-                ("prediction", label, [-1]),
+                ("prediction", "BYTES" if info.multilabel else label, [-1]),
                 ("probabilities", "FP64", [-1, -1]),
                 ("classes", label, [-1]),
             )

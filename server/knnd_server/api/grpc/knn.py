@@ -32,7 +32,7 @@ def _in_parts(answer: Any, form: Form) -> Iterator[Any]:
         parts = -(-_PLAIN_GROWTH * size_in_bytes(answer.rows) // _REPLY_BYTES)
         step = -(-len(answer.rows) // max(parts, 1))
         for first in range(0, len(answer.rows), step):
-            yield GetPointsResponse(answer.rows[first : first + step])
+            yield GetPointsResponse(answer.rows[first : first + step], answer.label_type)
         return
     if not isinstance(answer, QueryResponse):
         yield answer

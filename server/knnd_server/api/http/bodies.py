@@ -7,13 +7,13 @@ from msgspec import Meta, Raw, Struct, field
 from knnd.settings import OPTIONS
 
 _SCALARS = {"type": ["number", "string", "boolean", "null"]}
-_VECTOR = {"type": "array", "items": {"type": "number"}}
+_LIST = {"type": "array", "items": {"type": ["number", "string"]}}
 _ROWS = {
     "type": "array",
     "items": {
         "anyOf": [
             {"type": "array", "items": _SCALARS},
-            {"type": "object", "additionalProperties": {"anyOf": [_SCALARS, _VECTOR]}},
+            {"type": "object", "additionalProperties": {"anyOf": [_SCALARS, _LIST]}},
             {"type": "string"},
         ]
     },
@@ -31,6 +31,7 @@ Ids = Annotated[
     list[int | str],
     Meta(description="An integer id can be given as a string, and past 2^53 comes back as one."),
 ]
+Label = Scalar | list[int | str]
 Cell = Scalar | list[float | None]
 Where = Annotated[
     dict[str, Scalar | list[Scalar] | dict[str, Scalar | list[Scalar]]] | None,
@@ -91,7 +92,7 @@ class Upsert(_Request):
     """Every list has one value for each row."""
 
     rows: Rows
-    labels: list[Scalar] | None = None
+    labels: list[Label] | None = None
     targets: list[float | list[float | None] | None] | None = None
     ids: Ids | None = None
     tags: dict[str, list[Scalar]] | list[dict[str, Scalar]] | None = None
@@ -104,7 +105,7 @@ class Update(_Request):
     """Every list has one value for each id. null clears a tag or a kept column."""
 
     ids: Ids
-    labels: list[Scalar] | None = None
+    labels: list[Label] | None = None
     targets: list[float | list[float | None] | None] | None = None
     tags: dict[str, list[Scalar]] | list[dict[str, Scalar]] | None = None
     keep: dict[str, list[Cell]] | list[dict[str, Cell]] | None = None
@@ -129,7 +130,7 @@ class Get(_Request):
 
 
 class Predictions(Struct):
-    predictions: list[Scalar | list[float | None]]
+    predictions: list[Scalar | list[Scalar]]
 
 
 class Probabilities(Struct):
@@ -144,7 +145,7 @@ class Neighbors(Struct, omit_defaults=True):
 
     ids: list[Ids]
     distances: list[list[float | None]]
-    labels: list[list[Scalar]] | None = None
+    labels: list[list[Label]] | None = None
     targets: list[list[float | list[float]]] | None = None
     columns: dict[str, list[list[Cell]]] | None = None
 
@@ -160,7 +161,7 @@ class Explanation(Neighbors, omit_defaults=True):
 
     weights: list[list[float]] | None = None
     shares: dict[str, list[list[float | list[float]]]] | None = None
-    predictions: list[Scalar | list[float | None]] | None = None
+    predictions: list[Scalar | list[Scalar]] | None = None
 
 
 class Updated(Struct):
@@ -182,7 +183,7 @@ class Points(Struct, omit_defaults=True):
 
     rows: list[Any]
     ids: Ids
-    labels: list[Scalar] | None = None
+    labels: list[Label] | None = None
     targets: list[float | list[float]] | None = None
     tags: dict[str, list[Scalar]] | None = None
     sample_weight: list[float] | None = None

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from knnd import messages as m
-from knnd._data import inputs
+from knnd._data import inputs, stand_ins
 from knnd._data.json_values import write_rows, write_values
 from knnd.errors import InvalidInput, show_all
-from knnd.values import Column, Rows, kind_of
+from knnd.values import Column, Rows, kind_of, objects
 from knnd_server.api.http import bodies
 from knnd_server.api.http.values import read_rows, read_values
 from knnd_server.models.schema import COUNTED, Schema
@@ -96,9 +96,10 @@ def _columns(given: Any, kinds: dict[str, str], noun: str, overwriting: bool) ->
 
 def _values(body: bodies.Upsert | bodies.Update, schema: Schema) -> dict[str, Any]:
     labels, known, overwriting = body.labels, schema.vocabulary.values, body.ids is not None
-    if labels is not None:
+    if labels is not None and not schema.settings.multilabel:
         labels = read_values(labels, kind_of(known) if len(known) else "", "labels")
     return {
+        "multilabel": schema.settings.multilabel,
         "labels": labels,
         "targets": body.targets,
         "tags": _columns(body.tags, schema.tag_kinds, "tag", overwriting),
@@ -137,11 +138,23 @@ def _get(name: str, body: bodies.Get, schema: Schema) -> m.GetPointsRequest:
 
 def _points(_: Any, replies: list[m.GetPointsResponse]) -> bodies.Points:
     rows = Rows.join([reply.rows for reply in replies])
-    values = rows.ids, rows.labels, rows.targets, rows.tags, rows.sample_weight, rows.kept
+    labels = _answers(rows.labels, replies[0])
+    values = rows.ids, labels, rows.targets, rows.tags, rows.sample_weight, rows.kept
     return bodies.Points(write_rows(rows.points), *map(_written, values))
 
 
+def _answers(values: Any, reply: Any) -> Any:
+    """Lists of labels are made ready for JSON here, and anything else is left for `_written`."""
+    if reply.label_type is None or values is None:
+        return values
+    lists = stand_ins.restored(values, reply.label_type)
+    cells = [write_values(inputs.as_column(each, "labels")) for each in lists.ravel()]
+    return objects(cells).reshape(lists.shape).tolist()
+
+
 def _written(value: Any) -> Any:
+    if isinstance(value, list):
+        return value
     if isinstance(value, dict):
         return {name: write_values(column) for name, column in value.items()} or None
     return write_values(value)
@@ -149,12 +162,14 @@ def _written(value: Any) -> Any:
 
 def _neighbors(_: Any, replies: list[Any]) -> bodies.Graph:
     found = replies[0].neighbors
-    values = found.ids, found.distances, found.labels, found.targets, found.columns
+    labels = _answers(found.labels, replies[0])
+    values = found.ids, found.distances, labels, found.targets, found.columns
     return bodies.Graph(*map(_written, (*values, replies[0].ids)))
 
 
 def _explanation(_: Any, replies: list[Any]) -> bodies.Explanation:
-    values = *vars(replies[0].neighbors).values(), replies[0].predictions
+    found, predictions = replies[0].neighbors, _answers(replies[0].predictions, replies[0])
+    values = *(vars(found) | {"labels": _answers(found.labels, replies[0])}).values(), predictions
     return bodies.Explanation(*map(_written, values))
 
 
@@ -164,7 +179,7 @@ def _described(info: m.ModelInfo) -> dict[str, Any]:
 
 
 def _predictions(_: Any, replies: list[m.QueryResponse]) -> bodies.Predictions:
-    found, sure = write_values(replies[0].predictions), replies[0].sure
+    found, sure = _written(_answers(replies[0].predictions, replies[0])), replies[0].sure
     if sure is not None:
         found = [own if given else None for own, given in zip(found, sure.tolist(), strict=True)]
     return bodies.Predictions(found)
