@@ -118,7 +118,7 @@ def test_a_damaged_index_cache_is_rebuilt(tmp_path, stored):
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [
-        (lambda text: json.dumps(json.loads(text) | {"format": 2}), "upgrade knnd"),
+        (lambda text: json.dumps(json.loads(text) | {"format": 3}), "upgrade knnd"),
         (lambda text: text.replace('"k": 7', '"k": 8'), "checksum"),
         (lambda text: text[:50], "not a valid manifest"),
     ],

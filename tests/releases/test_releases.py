@@ -2,6 +2,9 @@
 
 import json
 import shutil
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +63,34 @@ def test_its_models_survive_export_and_load(release, tmp_path, client):
     for name, own in json.loads((release / "answers.json").read_text()).items():
         del own["info"], own["settings"]["shards"]  # it is a new fit, held whole
         assert_holds(record.answers(client, name), own, name)
+
+
+KILLED_AT_A_RENAME = """
+import itertools, os, signal, sys
+import knnd
+
+manifests = itertools.count(1)
+
+def kill(event, arguments):
+    if event == "os.rename" and str(arguments[1]).endswith(".json") and next(manifests) == 4:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(kill)
+with knnd.embedded(sys.argv[1]) as client:
+    for info in client.models():
+        client.model(info.name).compact()
+"""
+
+
+def test_a_kill_midway_through_the_move_from_format_1_loses_nothing(tmp_path):
+    directory = shutil.copytree(RELEASES[0] / "data", tmp_path / "data")
+    killed = subprocess.run([sys.executable, "-c", KILLED_AT_A_RENAME, directory])
+    assert killed.returncode == -signal.SIGKILL
+    manifests = (directory / "models").glob("[!.]*.json")
+    assert {json.loads(path.read_text())["format"] for path in manifests} == {1, 2}
+    with knnd.embedded(directory) as client:
+        for name, own in json.loads((RELEASES[0] / "answers.json").read_text()).items():
+            assert_holds(record.answers(client, name), own, name)
 
 
 def test_the_first_release_has_writes_that_are_only_in_its_logs():

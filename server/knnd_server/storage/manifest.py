@@ -10,7 +10,7 @@ from knnd._files.durable import replacing
 from knnd.errors import Damaged
 from knnd_server.storage.faults import file_errors
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
