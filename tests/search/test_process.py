@@ -45,6 +45,8 @@ def test_faiss_and_torch_use_as_many_threads_as_the_pool(client, monkeypatch):
     monkeypatch.setattr(
         torch, "addmm", lambda *a, **k: seen.add(torch.get_num_threads()) or addmm(*a, **k)
     )
+    faiss_own, asked, ask = faiss.omp_get_max_threads(), [], faiss.omp_set_num_threads
+    monkeypatch.setattr(faiss, "omp_set_num_threads", lambda n: asked.append(n) or ask(n))
     models = [client.fit(n, X, index=n, device="cpu") for n in ("faiss-flat", "torch")]
     POOL.resize(own + 1)
     try:
@@ -52,7 +54,8 @@ def test_faiss_and_torch_use_as_many_threads_as_the_pool(client, monkeypatch):
             model.neighbors(X[:50])
     finally:
         POOL.resize(usual)
-    assert seen == {faiss.omp_get_max_threads()} == {own + 1} and torch.get_num_threads() == own
+    assert seen == {own + 1} and own + 1 in asked
+    assert (torch.get_num_threads(), faiss.omp_get_max_threads()) == (own, faiss_own)
 
 
 FORKING = """

@@ -29,11 +29,11 @@ class _FaissIndex(base.ApproximateIndex):
         self, points: Points, spec: IndexSpec, saved: IndexState | None, held_out: Array
     ) -> None:
         self._scaler, self._count, self._size = points.scaler, len(points), spec.size
-        building.use_the_pools_threads()
-        if saved:
-            self._restore(saved)
-        else:
-            self._build(points, held_out)
+        with building.threads():
+            if saved:
+                self._restore(saved)
+            else:
+                self._build(points, held_out)
 
     @abstractmethod
     def _build(self, points: Points, held_out: Array) -> None: ...
@@ -70,9 +70,9 @@ class _AtParams(base.Index[Points]):
         return max(int(self.params[0]), k)
 
     def candidates(self, queries: Points, k: int, width: int, allowed: Array) -> Candidates:
-        faiss.omp_set_num_threads(1)  # parts of the batch already run side by side
         scaled, _ = self.index._scaler.transform(queries, width=self.index._index.d)
-        rows = self.index._search(scaled, self.params, width)
+        with building.threads(1):  # parts of the batch already run side by side
+            rows = self.index._search(scaled, self.params, width)
         return Candidates(rows.astype(np.int32), np.full(len(rows), np.inf))
 
 
@@ -148,8 +148,8 @@ class HnswIndex(_FaissIndex):
         self._add(points, early)
 
     def add_held_out(self, points: Points) -> None:
-        building.use_the_pools_threads()
-        self._add(points, self._late)
+        with building.threads():
+            self._add(points, self._late)
 
     def _restore(self, saved: IndexState) -> None:
         super()._restore(saved)

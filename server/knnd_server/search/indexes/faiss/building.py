@@ -1,5 +1,7 @@
 """Trains, fills and saves FAISS's indexes in short steps, with no needless copy."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import faiss
@@ -17,9 +19,15 @@ _SUBQUANTISERS = 16  # trained in one step
 _FAISS_SEED = 1234
 
 
-def use_the_pools_threads() -> None:
-    """FAISS keeps a count for each calling thread."""
-    faiss.omp_set_num_threads(POOL.openmp_threads())
+@contextlib.contextmanager
+def threads(count: int = 0) -> Iterator[None]:
+    """By default the pool's. OpenMP keeps a count for each thread, which a caller's code shares."""
+    before = faiss.omp_get_max_threads()
+    faiss.omp_set_num_threads(count or POOL.openmp_threads())
+    try:
+        yield
+    finally:
+        faiss.omp_set_num_threads(before)
 
 
 def make_room(flat: Any, count: int) -> None:

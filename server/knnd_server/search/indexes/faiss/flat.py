@@ -21,11 +21,11 @@ class FlatIndex(Index[Points]):
         building.add(self._index, points, self._scaler, np.arange(len(points)))
 
     def candidates(self, queries: Points, k: int, width: int, allowed: Array) -> Candidates:
-        building.use_the_pools_threads()
         scaled, squares = self._scaler.transform(queries)
         bits = np.packbits(allowed, bitorder="little")
         only = faiss.SearchParameters(sel=faiss.IDSelectorBitmap(bits)) if len(allowed) else None
-        found, rows = self._index.search(scaled, width, params=only)
+        with building.threads():
+            found, rows = self._index.search(scaled, width, params=only)
         last, dimensions = found[:, -1], queries.dimensions
         if queries.metric.power == 1:
             floors = rounding.direct_floors(last, squares, dimensions, power=1)
