@@ -17,6 +17,7 @@ from knnd.messages import Condition
 from knnd.values import TIME, Array, Column, Features, Rows, Sparse, Table, kind_of, objects
 
 _LISTS = list, tuple, set, frozenset, np.ndarray
+_FEW_ROWS, _PLAIN = 200, set(map(np.dtype, "?bBhHiIlLqQfd"))
 _TESTS = {"gt": ">", "gte": ">=", "lt": "<", "lte": "<=", "==": "in", "eq": "in"}
 
 
@@ -210,8 +211,21 @@ def columns_of(value: Any, what: str = "the table") -> dict[str, Any] | None:
     return columns
 
 
+def _few_numbers(frame: Any) -> Table | None:
+    """A short pandas frame of plain numbers, without the cost of a Series for each column."""
+    if not hasattr(frame, "iloc") or frame.ndim != 2 or len(frame) > _FEW_ROWS:
+        return None
+    names, types = list(map(str, frame.columns.tolist())), frame.dtypes.tolist()
+    if len(set(names)) < len(names) or not _PLAIN.issuperset(types):
+        return None
+    columns = frame.to_numpy(object if len(set(types)) > 1 else None).T
+    return {n: column.astype(own) for n, column, own in zip(names, columns, types, strict=True)}
+
+
 def as_table(value: Any, what: str) -> Table | None:
     """Named columns, or None if the value is not a table."""
+    if few := _few_numbers(value):
+        return few
     if (columns := columns_of(value, what)) is None:
         return None
     table = {name: as_column(own, f"column {show(name)}", True) for name, own in columns.items()}

@@ -22,6 +22,7 @@ from knnd_server.workspace import scratch
 GUIDED_METRICS = "euclidean", "manhattan", "cosine"
 _POWERS = 0.0, 0.25, 0.5  # of a column's share of the trees' gain
 _WHITENED_COLUMNS = range(8, 2049)
+_DIRECTION_COLUMNS = 32  # in as many, a whitened row's length is mostly noise
 _ROWS_A_COLUMN = 20  # with fewer, a row's own label would shape its coordinates
 _SHRINKAGE = 1.0  # of the mean variance, added in every direction
 _SAMPLE = 200
@@ -61,7 +62,8 @@ def whitened(version: Version, base: Encoding) -> LearnedEncoding | None:
         return None
     with scratch(32 * width * (width + classes)):
         sums, products = np.zeros((classes, width)), np.zeros((width, width))
-        centre = numbers_of(base.encode(version.read(rows[:_SAMPLE]).points, 0)).mean(axis=0)
+        few = version.read(validation.sample_of(rows, 5 * _SAMPLE))
+        centre = numbers_of(base.encode(few.points, 0)).mean(axis=0)
         for part in validation.row_spans(version, rows):
             values = numbers_of(base.encode(version.read(part).points, 0)) - centre
             if not np.abs(values).max() + np.abs(centre).max() < 1e15:
@@ -76,7 +78,8 @@ def whitened(version: Version, base: Encoding) -> LearnedEncoding | None:
         factors = (np.maximum(variances, 0) / variances.mean() + _SHRINKAGE) ** -0.5
         # Turned back, so that each coordinate still stands for its column.
         matrix = (directions * factors @ directions.T)[None].astype(np.float32)
-    return LearnedEncoding(base, "euclidean", [], Linear(matrix), narrow=True)
+    own = centre.tolist() if width >= _DIRECTION_COLUMNS else []
+    return LearnedEncoding(base, "euclidean", [], Linear(matrix), narrow=True, centre=own)
 
 
 def _gain_weights(fitted: Fitted, scaled: bool) -> list[Array]:
@@ -101,7 +104,9 @@ def guided(
         weights = [plan.weight for plan in best.used] if isinstance(best, TableEncoding) else []
         dense = isinstance(version.parts[0].segment.points, Points)
         # Only the direction of a point counts under cosine, which would lose a regression's scores.
-        flat = best.metric == "cosine" and dense and "metric" not in named
+        # Under manhattan, a wide vector's grid would be too coarse for them.
+        wide = fitted.gains is None and not isinstance(best, TableEncoding)
+        flat = (best.metric == "cosine" or wide) and dense and "metric" not in named
         metric = "euclidean" if flat else best.metric
         own = LearnedEncoding(base, metric, weights if dense else [], narrow=_is_narrow(version))
     spaces = [own]

@@ -33,6 +33,7 @@ _KS = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 70, 100, 140, 200
 _QUICK_KS = [8, 25, 80]
 _STRONGER, _STEPS = 2.5, 3
 _OVERFIT = 0.97
+_AS_GOOD = 1.002  # of the lowest loss; a smaller k is quicker to search
 _CLEAR_GAIN = 0.9  # column weights alone seldom make up a tenth of the loss
 _FACTORS = (0, 0.5, 2, 4)
 _PASSES = 2
@@ -51,14 +52,14 @@ class _Result:
 def best_settings(
     trial: validation.Validation, ks: list[int], weightings: list[str], smoothing: float = 0.1
 ) -> tuple[float, int, str]:
-    """The lowest loss, and its k and weighting.
+    """The lowest loss, and the least k that all but reaches it, with its weighting.
 
     Users judge by errors, and this much of the smooth loss steadies their count.
     """
     found = trial.losses(ks, weightings)
     losses = found.smooth if smoothing == math.inf else found.errors + smoothing * found.smooth
-    weighting, k = np.unravel_index(losses.argmin(), losses.shape)
-    return float(losses.min()), found.ks[k], weightings[weighting]
+    k = int((losses.min(axis=0) <= losses.min() * _AS_GOOD).argmax())
+    return float(losses.min()), found.ks[k], weightings[losses[:, k].argmin()]
 
 
 def _binned(values: Array) -> Array:
@@ -138,19 +139,17 @@ class _Search:
         plain = best.encoding
         if isinstance(plain, TableEncoding) and not plain.is_one_text:
             return best
-        free = "metric" not in self._named or plain.metric == "euclidean"
-        space = (
-            spaces.whitened(self._version, plain) if free and "scale" not in self._named else None
-        )
+        free = "metric" not in self._named and "scale" not in self._named
+        space = spaces.whitened(self._version, plain) if free else None
         return self._best_of(best, [space] if space else [])
 
-    def reweighted(self, best: _Result) -> _Result:
+    def reweighted(self, best: _Result, passes: int = _PASSES) -> _Result:
         """By coordinate descent on a table's column weights."""
         start = best.encoding
         if not (_takes_weights(start) and 1 < start.dimensions <= _MOST_SEARCHED):
             return best
         weights = np.array([plan.weight for plan in start.used])
-        for _, column in itertools.product(range(_PASSES), range(start.dimensions)):
+        for _, column in itertools.product(range(passes), range(start.dimensions)):
             base = weights[column] or weights[weights > 0].min() / 2
             for factor in _FACTORS:
                 changed = np.where(np.arange(len(weights)) == column, base * factor, weights)
@@ -217,7 +216,7 @@ def _best_space(version: Version, search: _Search) -> Encoding:
         fitted = fit_guide(version, base)
     guided = search.guided(best.encoding, fitted) if fitted else best
     if not sparse and guided.loss > _CLEAR_GAIN * best.loss:
-        before, best = best, search.reweighted(best)
+        before, best = best, search.reweighted(best, 1 if guided.loss < best.loss else _PASSES)
         if fitted and best is not before:
             # The weights were fitted to these very rows, so they look better than they are.
             again = search.guided(best.encoding, fitted, only=True)

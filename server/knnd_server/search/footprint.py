@@ -72,7 +72,7 @@ def _scan(shape: _Shape, spec: IndexSpec) -> Footprint:
         other = Footprint(shape.count * (shape.width + 20), 0)
     else:
         other = _ivf_scan(shape, spec)
-    if shape.width > sizes.EVER_BOXES:
+    if not sizes.tries_boxes(shape.count, shape.width, shape.power):
         return other
     boxes = _box_tree(shape)
     return Footprint(max(boxes.held, other.held), max(boxes.building, other.building))

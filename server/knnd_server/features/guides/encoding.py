@@ -3,7 +3,7 @@
 A point is its guide's scores, and then the plain point. Category codes stay last.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, Self
 
@@ -50,6 +50,8 @@ class LearnedEncoding(Encoding):
     """What the guide's coordinates are multiplied by."""
     narrow: bool = False
     """Whether its points are float32, as the vectors that it was fitted on were."""
+    centre: list[float] = field(default_factory=list)
+    """Where there is one, only the direction from it counts, once whitened."""
 
     @property
     def plain(self) -> Encoding:
@@ -110,12 +112,23 @@ class LearnedEncoding(Encoding):
         width = self.guide.inputs.point_moments.shape[1] if self.guide else self.base.dimensions
         return 40 * (width + self._added) + 400 * len(self.base.lexicons) + 64
 
+    @cached_property
+    def _centre(self) -> Array:
+        return np.array(self.centre or 0, np.float32)
+
+    def _whitened(self, numbers: Array, whitening: Linear) -> Array:
+        with np.errstate(over="ignore", invalid="ignore"):
+            found = whitening.scores(numbers.astype(np.float32) - self._centre, 0, numbers.shape[1])
+            if self.centre:
+                lengths = np.sqrt(np.einsum("ij,ij->i", found, found, dtype=np.float64))
+                found /= np.where(lengths > 0, lengths, 1).astype(np.float32)[:, None]
+        return found
+
     def _dense(self, points: Points, scores: Array, first_row: int) -> Points:
         numbers, added = numbers_of(points), self._added
         width = numbers.shape[1]
         if self.whitening:
-            with np.errstate(over="ignore"):
-                numbers = self.whitening.scores(numbers.astype(np.float32), 0, width)
+            numbers = self._whitened(numbers, self.whitening)
         out = np.empty((len(points), added + points.dimensions), "f4" if self.narrow else "f8")
         np.multiply(scores, self.strength, out=out[:, :added])
         with np.errstate(over="ignore"):
@@ -165,14 +178,14 @@ class LearnedEncoding(Encoding):
 
     @property
     def nbytes(self) -> int:
-        learned = (self.guide.nbytes if self.guide else 0) + 40 * len(self.weights)
+        learned = (self.guide.nbytes if self.guide else 0) + 40 * len(self.weights + self.centre)
         return self.base.nbytes + learned + (5 * self.whitening.nbytes if self.whitening else 0)
 
     def to_record(self) -> dict[str, Any]:
         """All but the base."""
         parts = {"guide": self.guide, "whitening": self.whitening}
         own = {"metric": self.metric, "weights": self.weights, "strength": self.strength}
-        own["narrow"] = self.narrow
+        own |= {"narrow": self.narrow, "centre": self.centre}
         return own | {name: part and part.to_record() for name, part in parts.items()}
 
     @classmethod

@@ -45,7 +45,7 @@ def _places(kept: Array, other: int) -> Array:
 
 def _moments(values: Array) -> Array:
     """Each column's mean, and one over its deviation."""
-    largest = np.abs(values).max(axis=0, initial=1e-300).astype(np.float64)
+    largest = np.maximum(np.abs(values).max(axis=0, initial=0).astype(np.float64), 1e-300)
     scaled = values / largest
     deviations = scaled.std(axis=0)
     varies = deviations > 1e-12

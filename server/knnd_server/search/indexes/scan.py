@@ -15,7 +15,7 @@ from knnd_server.search.indexes.box_tree.index import BoxTreeIndex
 from knnd_server.search.indexes.inverted.index import InvertedIndex
 from knnd_server.search.indexes.ivf.index import IvfScanIndex
 from knnd_server.search.indexes.l1_grid.index import L1GridIndex
-from knnd_server.search.indexes.sizes import ALWAYS_BOXES, EVER_BOXES, MAX_NORM_BOXES
+from knnd_server.search.indexes.sizes import ALWAYS_BOXES, MAX_NORM_BOXES, tries_boxes
 from knnd_server.search.points import Points
 from knnd_server.search.sparse_points import SparsePoints
 
@@ -26,6 +26,8 @@ def _boxes_win(boxes: BoxTreeIndex, points: Points) -> bool:
     The costs are nanoseconds on one core; only their ratios matter.
     """
     opened = boxes.runs_opened(points[points.held_out[:100]].as_queries())
+    if points.metric.power == 1:
+        return bool(opened * (25 + points.dimensions) < 8000 + points.size / 50)
     return bool(opened * (25 + 3 * points.dimensions) < 2000 + 0.25 * len(points))
 
 
@@ -40,7 +42,7 @@ def build_scan(
         return BoxTreeIndex(points, spec, saved)
     if power not in (1, 2):
         return None
-    if points.dimensions <= EVER_BOXES and saved is None:
+    if tries_boxes(len(points), points.dimensions, power) and saved is None:
         boxes = BoxTreeIndex(points, spec, saved)
         if points.dimensions <= ALWAYS_BOXES or _boxes_win(boxes, points):
             return boxes

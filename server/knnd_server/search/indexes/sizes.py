@@ -6,6 +6,7 @@ from knnd_server.search.indexes.base import IndexSpec
 from knnd_server.search.kernels.isa import ISA
 
 ALWAYS_BOXES, EVER_BOXES, MAX_NORM_BOXES = 5, 20, 128  # dimensions
+_WIDE_BOXES_VALUES = 1 << 23
 LEAST_TUNED = 2048  # points; fewer cannot spare queries, and are quick to search exactly
 PCA_SAMPLE = 16_384
 FAISS_SAMPLE = 4096
@@ -41,3 +42,9 @@ def faiss_lists(count: int, asked: int) -> int:
 
 def hnsw_links(asked: int) -> int:
     return max(asked or 24, 2)
+
+
+def tries_boxes(count: int, dimensions: int, power: float) -> bool:
+    """A weighted or guided table fills few of its dimensions, and the L1 grid is coarse for it."""
+    wide = power == 1 and dimensions <= MAX_NORM_BOXES and count * dimensions <= _WIDE_BOXES_VALUES
+    return wide or dimensions <= EVER_BOXES
