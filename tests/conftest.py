@@ -34,6 +34,8 @@ def server(tmp_path_factory):
 @pytest.fixture
 def remote(server):
     with knnd.connect(server.address) as opened:
+        for info in opened.models():  # those of earlier tests
+            opened.drop(info.name)
         yield opened
         for info in opened.models():
             opened.drop(info.name)

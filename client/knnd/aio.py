@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, Self
 
+from knnd._transport import progress
 from knnd._transport.asynchronous import AsyncRemote
 from knnd._transport.calls import Awaiting, Call
 from knnd._transport.links import Endpoint
@@ -36,6 +37,9 @@ class Client(BaseClient[Model], Awaiting):
                 own: kept for own, kept in self._remotes.items() if not own.is_closed()
             }
             remote = self._remotes[loop] = AsyncRemote(self._endpoint)
+        if call.rpc.slow and progress.is_shown(call.rpc):
+            with progress.shown(call.rpc, call.request):
+                return call.finish(await remote.call(call.rpc, call.request))
         return call.finish(await remote.call(call.rpc, call.request))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from knnd import messages as m
 from knnd._data import roles
 from knnd._files.backup import write_backup
 from knnd._files.exports import mapped
+from knnd._transport import progress
 from knnd._transport.blocking import Remote
 from knnd._transport.calls import Blocking, Call, operation, single
 from knnd._transport.links import Endpoint
@@ -174,6 +175,9 @@ class Client(BaseClient[Model], Blocking):
     def _run(self, call: Call[Any]) -> Any:
         if self._transport is None:
             raise Unavailable("this client is closed")
+        if call.rpc.slow and progress.is_shown(call.rpc):
+            with progress.shown(call.rpc, call.request):
+                return call.finish(self._transport.call(call.rpc, (call.request,)))
         return call.finish(self._transport.call(call.rpc, (call.request,)))
 
     def _handle(self, reply: m.ModelResponse) -> Model:

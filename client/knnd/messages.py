@@ -353,6 +353,25 @@ class Baseline:
 
 
 @dataclass(frozen=True, repr=False)
+class Mistakes(Tabular):
+    """A few wrong predictions for each class, the worst class first and its surest first."""
+
+    labels: Column
+    predictions: Column
+    confidences: Array
+    ids: Column | None = None
+    rows: Array | None = None
+    """In place of `ids`, where the rows were given: their positions, from 0."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def _table(self) -> dict[str, Any]:
+        own = {"label": self.labels, "prediction": self.predictions, "confidence": self.confidences}
+        return beside({"id": self.ids, "row": self.rows} | own)
+
+
+@dataclass(frozen=True, repr=False)
 class Evaluation(Tabular):
     """How well a model predicts. docs/insight.md explains each field."""
 
@@ -384,6 +403,10 @@ class Evaluation(Tabular):
     answered_precision: Array | None = None
     micro_f1: float | None = None
     macro_f1: float | None = None
+    mistakes: Mistakes | None = None
+    actual: Array | None = None
+    predicted: Array | None = None
+    coverage: Array | None = None
 
     def _headline(self) -> dict[str, Any]:
         names = (

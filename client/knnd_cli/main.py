@@ -74,6 +74,7 @@ def build() -> Any:
 
 
 def run() -> None:
+    os.environ["KNND_PROGRESS"] = "0"  # the commands draw their own
     if isinstance(sys.stdout, io.TextIOWrapper):  # for a locale that cannot show every label
         sys.stdout.reconfigure(errors="backslashreplace")
     (handler := logging.StreamHandler()).setFormatter(_Printable("knnd: %(message)s"))

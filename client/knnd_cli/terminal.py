@@ -45,6 +45,17 @@ def figure(value: object) -> str:
     return "" if value is None else f"{value:,}" if type(value) is int else str(value)
 
 
+def abridged(value: Any, most: int = 48) -> str:
+    """Any cell, on one line."""
+    if isinstance(value, np.ndarray | list):
+        text = f"[{', '.join(map(abridged, value[:8]))}]"
+    elif isinstance(value, np.datetime64):
+        text = "" if np.isnat(value) else np.datetime_as_string(value, "auto")
+    else:
+        text = " ".join(figure(value).split()) if type(value) is not int else str(value)
+    return text if len(text) <= most else text[: most - 3] + "..."
+
+
 def table_lines(
     headings: Sequence[str], rows: Iterable[Sequence[object]], indent: str = ""
 ) -> list[str]:

@@ -37,6 +37,12 @@ CHANGING = {
     "RecoverModel",
     "CopyModel",
     "Calibrate",
+    "UpdatePoints",
+    "TuneModel",
+    "LoadModel",
+    "Upsert",
+    "Update",
+    "Delete",
 }
 
 

@@ -79,7 +79,7 @@ def test_evaluate_and_its_page(run, iris):
     assert "never saw" in iris.out
     assert "random forest" in run("evaluate", "iris", "--baselines", "--report", "out.html").out
     page = Page("out.html")
-    assert page.sources == ["data:"] * 5 and "script" not in page.tags and HOSTILE in page.text
+    assert page.sources == ["data:"] * 6 and "script" not in page.tags and HOSTILE in page.text
     given = json.loads(run("evaluate", "iris", "iris.csv", "--json").out)
     assert given["rows"] == 150 and given["accuracy"] > 0.9
 
@@ -88,12 +88,20 @@ def test_evaluate_and_its_page(run, iris):
     "flags",
     [
         ["-k", 1, "--columns", "3,4"],
-        *(["--kind", kind] for kind in ("density", "k", "confusion", "weights")),
+        *(["--kind", kind] for kind in ("density", "k", "confusion", "precision", "weights")),
     ],
 )
 def test_pictures(run, iris, flags):
     run("plot", "iris", "-o", "a.png", *flags)
     assert (matplotlib.image.imread("a.png")[..., :3] < 0.98).any(axis=2).mean() > 0.02
+
+
+def test_a_regressions_page_has_residuals_and_coverage(run, iris):
+    run("fit", "size", "iris.csv", "--regress", "1")
+    assert "90% intervals" in run("evaluate", "size", "--report", "out.html").out
+    assert 'alt="Predicted against actual"' in Path("out.html").read_text()
+    assert "Example mistakes" in run("evaluate", "iris").out
+    assert "Example mistakes" in run("evaluate", "iris", "iris.csv").out
 
 
 def test_suspects_condense_and_calibrate(run, iris):

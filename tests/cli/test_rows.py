@@ -32,7 +32,7 @@ def test_kept_columns_and_weights(run, homes, tmp_path):
     run("get", "m", "-o", "all.jsonl")
     before = run("get", "m").rows
     run("delete", "m", "--where", "agent=x")
-    assert [row["ref"] for row in run("get", "m").rows] == ["b"]
+    assert [row["id"] for row in run("get", "m").rows] == ["b"]
     run("upsert", "m", "all.jsonl")
     assert run("get", "m").rows == before and before[1]["trust"] == "3"
 

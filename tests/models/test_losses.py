@@ -206,7 +206,7 @@ def test_an_overwrite_keeps_the_tags_that_it_does_not_name(either):
 
 def test_a_fit_whose_caller_has_left_replaces_nothing(tmp_path, monkeypatch):
     caller = Cancellation()
-    monkeypatch.setattr(tuning, "tune", lambda version, _: caller.cancel() or version)
+    monkeypatch.setattr(tuning, "tune", lambda version: caller.cancel() or version)
     with knnd.embedded(tmp_path) as client:
         revision = client.fit("m", POINTS).revision
         with caller.watching(), pytest.raises(knnd.DeadlineExceeded):

@@ -650,7 +650,7 @@ class Baseline(_message.Message):
     def __init__(self, name: _Optional[str] = ..., score: _Optional[float] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class EvaluateResponse(_message.Message):
-    __slots__ = ("method", "rows", "k", "weights", "accuracy", "rmse", "mae", "r2", "ks", "weightings", "errors", "best_k", "best_weights", "root_n", "classes", "confusion", "precision", "recall", "support", "duplicates", "unseen_labels", "contrast", "baselines", "notes", "answered", "answered_precision", "micro_f1", "macro_f1")
+    __slots__ = ("method", "rows", "k", "weights", "accuracy", "rmse", "mae", "r2", "ks", "weightings", "errors", "best_k", "best_weights", "root_n", "classes", "confusion", "precision", "recall", "support", "duplicates", "unseen_labels", "contrast", "baselines", "notes", "answered", "answered_precision", "micro_f1", "macro_f1", "mistakes", "actual", "predicted", "coverage")
     METHOD_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     K_FIELD_NUMBER: _ClassVar[int]
@@ -679,6 +679,10 @@ class EvaluateResponse(_message.Message):
     ANSWERED_PRECISION_FIELD_NUMBER: _ClassVar[int]
     MICRO_F1_FIELD_NUMBER: _ClassVar[int]
     MACRO_F1_FIELD_NUMBER: _ClassVar[int]
+    MISTAKES_FIELD_NUMBER: _ClassVar[int]
+    ACTUAL_FIELD_NUMBER: _ClassVar[int]
+    PREDICTED_FIELD_NUMBER: _ClassVar[int]
+    COVERAGE_FIELD_NUMBER: _ClassVar[int]
     method: str
     rows: int
     k: int
@@ -707,7 +711,25 @@ class EvaluateResponse(_message.Message):
     answered_precision: _data_pb2.Tensor
     micro_f1: float
     macro_f1: float
-    def __init__(self, method: _Optional[str] = ..., rows: _Optional[int] = ..., k: _Optional[int] = ..., weights: _Optional[str] = ..., accuracy: _Optional[float] = ..., rmse: _Optional[float] = ..., mae: _Optional[float] = ..., r2: _Optional[float] = ..., ks: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., weightings: _Optional[_Iterable[str]] = ..., errors: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., best_k: _Optional[int] = ..., best_weights: _Optional[str] = ..., root_n: _Optional[float] = ..., classes: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., confusion: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., precision: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., recall: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., support: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., duplicates: _Optional[int] = ..., unseen_labels: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., contrast: _Optional[float] = ..., baselines: _Optional[_Iterable[_Union[Baseline, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., answered: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., answered_precision: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., micro_f1: _Optional[float] = ..., macro_f1: _Optional[float] = ...) -> None: ...
+    mistakes: Mistakes
+    actual: _data_pb2.Tensor
+    predicted: _data_pb2.Tensor
+    coverage: _data_pb2.Tensor
+    def __init__(self, method: _Optional[str] = ..., rows: _Optional[int] = ..., k: _Optional[int] = ..., weights: _Optional[str] = ..., accuracy: _Optional[float] = ..., rmse: _Optional[float] = ..., mae: _Optional[float] = ..., r2: _Optional[float] = ..., ks: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., weightings: _Optional[_Iterable[str]] = ..., errors: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., best_k: _Optional[int] = ..., best_weights: _Optional[str] = ..., root_n: _Optional[float] = ..., classes: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., confusion: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., precision: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., recall: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., support: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., duplicates: _Optional[int] = ..., unseen_labels: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., contrast: _Optional[float] = ..., baselines: _Optional[_Iterable[_Union[Baseline, _Mapping]]] = ..., notes: _Optional[_Iterable[str]] = ..., answered: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., answered_precision: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., micro_f1: _Optional[float] = ..., macro_f1: _Optional[float] = ..., mistakes: _Optional[_Union[Mistakes, _Mapping]] = ..., actual: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., predicted: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., coverage: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ...) -> None: ...
+
+class Mistakes(_message.Message):
+    __slots__ = ("labels", "predictions", "confidences", "ids", "rows")
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    PREDICTIONS_FIELD_NUMBER: _ClassVar[int]
+    CONFIDENCES_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    labels: _data_pb2.Column
+    predictions: _data_pb2.Column
+    confidences: _data_pb2.Tensor
+    ids: _data_pb2.Column
+    rows: _data_pb2.Tensor
+    def __init__(self, labels: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., predictions: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., confidences: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ..., ids: _Optional[_Union[_data_pb2.Column, _Mapping]] = ..., rows: _Optional[_Union[_data_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class CalibrateRequest(_message.Message):
     __slots__ = ("model", "rows", "total_rows")

@@ -1,7 +1,5 @@
 """Explanations as columns of a file, a line for each neighbour, or as text for people to read."""
 
-from typing import Any
-
 import numpy as np
 
 from knnd._data.arrow import to_arrow
@@ -10,9 +8,9 @@ from knnd.messages import QueryResponse
 from knnd.model import Explanation
 from knnd.values import Array, Table
 from knnd_cli.files.writing import Columns
-from knnd_cli.terminal import figure, table_lines
+from knnd_cli.terminal import abridged, table_lines
 
-_MOST_COLUMNS, _MOST_CHARACTERS, _MOST_CAUSES = 8, 48, 3
+_MOST_COLUMNS, _MOST_CAUSES = 8, 3
 
 
 def _explanation(reply: QueryResponse) -> Explanation:
@@ -25,16 +23,6 @@ def as_columns(reply: QueryResponse, places: list[str], inputs: Columns) -> Colu
     own = {"place": to_arrow(np.array(places, object)).take(rows)}
     own |= {f"input_{name}": column.take(rows) for name, column in inputs.items()}
     return beside(own, {name: to_arrow(column) for name, column in table.items()})
-
-
-def _short(value: Any) -> str:
-    if isinstance(value, np.ndarray | list):
-        text = f"[{', '.join(map(_short, value[:8]))}]"
-    elif isinstance(value, np.datetime64):
-        text = "" if np.isnat(value) else np.datetime_as_string(value, "auto")
-    else:
-        text = " ".join(figure(value).split()) if type(value) is not int else str(value)
-    return text if len(text) <= _MOST_CHARACTERS else text[: _MOST_CHARACTERS - 3] + "..."
 
 
 def _by_feature(shares: Table) -> tuple[list[str], Array]:
@@ -63,17 +51,17 @@ def as_text(reply: QueryResponse, places: list[str], asked: Table, every: bool) 
     shown = beside({"id": why.ids, "distance": why.distances}, answers)
     paragraphs = []
     for row, place in enumerate(places):
-        table = {name: ["", *map(_short, column[row])] for name, column in shown.items()}
+        table = {name: ["", *map(abridged, column[row])] for name, column in shown.items()}
         if why.weights is not None:
             table["vote"] = ["", *(f"{share:.0%}" for share in why.weights[row])]
         table["id"][0] = "(this row)"
         values = {
-            name: [_short(asked[name][row]) if name in asked else "", *map(_short, column[row])]
+            name: [abridged(asked[name][row]) if name in asked else "", *map(abridged, column[row])]
             for name, column in columns.items()
         }
         causes = ["", *(_causes(names, own) for own in shares[row])] if len(names) > 1 else None
         table = beside(table, values, {"distance is due to": causes})
-        title = place if why.predictions is None else f"{place}: {_short(why.predictions[row])}"
+        title = place if why.predictions is None else f"{place}: {abridged(why.predictions[row])}"
         lines = table_lines([title], []) + table_lines(
             list(table), zip(*table.values(), strict=True), "  "
         )

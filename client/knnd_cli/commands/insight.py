@@ -2,12 +2,14 @@
 
 __lazy_modules__ = ["knnd_cli.reports.pages", "knnd_cli.reports"]
 
+import contextlib
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import knnd
+from knnd.values import Features, take
 from knnd_cli.commands.models import File
 from knnd_cli.commands.points import OutputFile
 from knnd_cli.files.rows import Roles, read_rows
@@ -18,6 +20,21 @@ from knnd_cli.reports.pages import evaluation_page
 from knnd_cli.terminal import note, print_json, print_table, printable, progress
 
 Report = Annotated[Path | None, flag("Also write a self-contained HTML page.")]
+
+
+def _examples(
+    model: knnd.Model, result: knnd.Evaluation, given: Features | None, most: int
+) -> tables.Table | None:
+    if not (found := result.mistakes):
+        return None
+    points = None
+    if given is not None and found.rows is not None:
+        points = take(given, found.rows)
+    else:
+        with contextlib.suppress(knnd.NotFound):  # one may have been deleted since
+            stored = model.get(found.ids)
+            points = stored.kept or stored.points if len(stored) == len(found) else None
+    return tables.mistakes(found, points, most)
 
 
 def evaluate(
@@ -38,7 +55,7 @@ def evaluate(
 ) -> None:
     """Measure a model's error, at its own settings and at every other k."""
     with connection.model(name) as model:
-        info = model.info()
+        info, points = model.info(), None
         if file is None:
             with progress("Evaluating"):
                 result = model.evaluate(max_k=max_k, baselines=baselines)
@@ -52,11 +69,12 @@ def evaluate(
             ):
                 result = model.evaluate(points, max_k=max_k, baselines=baselines, **given)
         if report:
-            evaluation_page(model, info, result, report)
+            evaluation_page(model, info, result, _examples(model, result, points, 150), report)
+        examples = _examples(model, result, points, 15)
     if as_json:
         print_json(result)
         return
-    for table in tables.evaluation(result, most_classes=30):
+    for table in tables.evaluation(result, 30, examples):
         print(f"{printable(table.title)}\n")
         print_table(table.headings, table.rows)
         print()
@@ -67,7 +85,9 @@ def evaluate(
 def plot(
     name: Name,
     connection: Connection,
-    kind: Annotated[str, flag("regions, density, k, confusion or weights.")] = "regions",
+    kind: Annotated[
+        str, flag("regions, density, k, confusion, precision, residuals or weights.")
+    ] = "regions",
     output: Annotated[
         Path | None,
         flag("A .png, .svg or .pdf file. Default: NAME-KIND.png.", None, "--output", "-o"),
@@ -81,15 +101,17 @@ def plot(
     ] = None,
 ) -> None:
     """Draw a picture of a model."""
-    kinds = ("regions", "density", "k", "confusion", "weights")
+    evaluated = {"k": charts.error_against_k, "confusion": charts.confusion}
+    evaluated |= {"precision": charts.precision, "residuals": charts.residuals}
+    kinds = ("regions", "density", *evaluated, "weights")
     if kind not in kinds:
         raise knnd.InvalidInput(f"--kind takes one of {', '.join(kinds)}, not {kind!r}")
     with connection.model(name) as model, progress("Drawing"):
         info = model.info()
         if kind == "weights":
             figure = charts.column_weights(info)
-        elif kind in ("k", "confusion"):
-            figure = (charts.error_against_k if kind == "k" else charts.confusion)(model.evaluate())
+        elif kind in evaluated:
+            figure = evaluated[kind](model.evaluate())
         else:
             plane = maps.Plane.of(model, info, listed(columns))
             figure = (

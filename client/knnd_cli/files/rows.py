@@ -156,6 +156,8 @@ def read_rows(
             weight = match_name(info.weight_name, source.names)
         if not ids and info and stored and info.id_name:
             ids = match_name(info.id_name, source.names)
+            if not (ids or match_name("id", [*expected, *known_tags])):
+                ids = match_name("id", source.names)  # as `knnd get` writes them
         for option in ("groups", "order"):
             if options.get(option):
                 column = options[option] = source.find(options[option])

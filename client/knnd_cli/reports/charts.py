@@ -115,6 +115,34 @@ def confusion(result: knnd.Evaluation) -> Figure:
     return figure
 
 
+def precision(result: knnd.Evaluation) -> Figure:
+    if result.answered is None:
+        raise knnd.InvalidInput("a precision curve needs a model with one label for each row")
+    figure, axes = canvas("Answering only the surest rows", "share answered", "share right")
+    axes.plot(result.answered, result.answered_precision, marker=".")
+    axes.set_xlim(0, 1.02)
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.grid(alpha=0.3)
+    return figure
+
+
+def residuals(result: knnd.Evaluation) -> Figure:
+    if result.actual is None or result.predicted is None:
+        raise knnd.InvalidInput("residuals need a regression model")
+    figure = Figure((9, 4.4), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    left.set(title="Predicted against actual", xlabel="actual", ylabel="predicted")
+    right.set(title="Residuals", xlabel="predicted", ylabel="actual less predicted")
+    left.scatter(result.actual, result.predicted, 8, alpha=0.35, linewidths=0)
+    right.scatter(result.predicted, result.actual - result.predicted, 8, alpha=0.35, linewidths=0)
+    left.axline([result.actual.mean()] * 2, slope=1, color="black", linewidth=1)
+    right.axhline(0, color="black", linewidth=1)
+    for axes in (left, right):
+        axes.locator_params(nbins=5)
+    return figure
+
+
 def column_weights(info: knnd.ModelInfo) -> Figure:
     columns = sorted((c for c in info.columns if c.kind != "ignored"), key=lambda c: -c.weight)[
         :_MOST_COLUMNS

@@ -61,9 +61,13 @@ def _summary(info: knnd.ModelInfo) -> str:
 
 
 def evaluation_page(
-    model: knnd.Model, info: knnd.ModelInfo, result: knnd.Evaluation, path: Path
+    model: knnd.Model,
+    info: knnd.ModelInfo,
+    result: knnd.Evaluation,
+    examples: tables.Table | None,
+    path: Path,
 ) -> None:
-    headline, by_k, *others = tables.evaluation(result, most_classes=200)
+    headline, by_k, *others = tables.evaluation(result, 200, examples)
     blocks: list[Block] = [
         _summary(info),
         *result.notes,
@@ -72,7 +76,9 @@ def evaluation_page(
         charts.error_against_k(result),
         *others,
     ]
-    blocks.append(None if result.confusion is None else charts.confusion(result))
+    for chart in (charts.precision, charts.confusion, charts.residuals):
+        with contextlib.suppress(knnd.InvalidInput):  # each is for one task
+            blocks.append(chart(result))
     blocks.append(charts.column_weights(info) if info.columns and info.form == "table" else None)
     with contextlib.suppress(knnd.InvalidInput):  # text has no plane to be drawn on
         plane = maps.Plane.of(model, info, [])

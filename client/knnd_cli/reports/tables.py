@@ -6,7 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from knnd import Evaluation
+from knnd.messages import Mistakes
+from knnd.values import Features
 from knnd_cli.load.results import Result
+from knnd_cli.terminal import abridged
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,24 @@ def percent(share: float | None) -> str:
     return "" if share is None or share != share else f"{share:.2%}"
 
 
-def evaluation(result: Evaluation, most_classes: int) -> Iterator[Table]:
+def _summaries(points: Features | None, count: int) -> list[str]:
+    if isinstance(points, dict):
+        rows = zip(*points.values(), strict=True)
+        return [abridged(", ".join(abridged(cell, 80) for cell in row), 80) for row in rows]
+    return [abridged(row, 80) for row in points] if isinstance(points, np.ndarray) else [""] * count
+
+
+def mistakes(found: Mistakes, points: Features | None, most: int) -> Table:
+    """`points` are theirs. Given rows are numbered from 1."""
+    places = found.ids if found.rows is None else found.rows + 1
+    assert places is not None
+    cells = map(str, places), map(str, found.labels), map(str, found.predictions)
+    rows = zip(*cells, map(percent, found.confidences), _summaries(points, len(found)), strict=True)
+    headings = ["id" if found.rows is None else "row", "label", "predicted", "confidence", "values"]
+    return Table("Example mistakes, the worst classes first", headings, list(rows)[:most])
+
+
+def evaluation(result: Evaluation, most_classes: int, examples: Table | None) -> Iterator[Table]:
     assert result.errors is not None and result.ks is not None
     classifying = result.accuracy is not None
     lowest = float(result.errors.min())
@@ -80,7 +100,7 @@ def evaluation(result: Evaluation, most_classes: int) -> Iterator[Table]:
         and result.precision is not None
         and result.support is not None
     ):
-        worst = np.sort(result.recall.argsort(kind="stable")[:most_classes])
+        worst = result.recall.argsort(kind="stable")[:most_classes]
         rows = [
             [
                 str(result.classes[at]),
@@ -91,11 +111,19 @@ def evaluation(result: Evaluation, most_classes: int) -> Iterator[Table]:
             for at in worst
         ]
         title = (
-            "By class"
+            "By class, the lowest recall first"
             if len(worst) == len(result.classes)
             else f"The {len(worst)} classes with the lowest recall"
         )
         yield Table(title, ["class", "precision", "recall", "rows"], rows)
+    if examples:
+        yield examples
+    if result.coverage is not None:
+        yield Table(
+            "Rows within their 90% intervals, by predicted value",
+            ["lowest fifth", "second", "third", "fourth", "highest fifth"],
+            [list(map(percent, result.coverage))],
+        )
     if result.unseen_labels is not None:
         yield Table(
             "Labels that the model has never seen",

@@ -25,7 +25,7 @@ _ROWS = 5000
 _DRIFT = 0.02  # the share of the points that pass which may change before it is measured again
 _KEPT, _ENTRY_BYTES = 16_384, 2000
 _AT_ONCE = 2
-_FEW_OUTPUTS = 16  # their scores cost little, so even a query for novelty alone measures them
+FEW_OUTPUTS = 16  # their scores cost little, so even a query for novelty alone measures them
 
 
 class Purpose(NamedTuple):
@@ -94,7 +94,7 @@ class ConformalCache:
         lock, entries = self._models.setdefault(model, (threading.Lock(), OrderedDict()))
         if (
             version.schema.task in (CLASSIFICATION, REGRESSION)
-            and math.prod(version.schema.outputs) <= _FEW_OUTPUTS
+            and math.prod(version.schema.outputs) <= FEW_OUTPUTS
         ):
             purpose = purpose._replace(answers=True)
         if (conformal := _current(entries, purpose, version)) is not None:

@@ -1,6 +1,7 @@
 """How well a model predicts, at its own settings and at every other k and weighting."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,12 @@ import numpy as np
 from knnd.errors import InvalidInput
 from knnd.messages import Evaluation
 from knnd.values import Array, Rows
-from knnd_server.insight import judging, validation
+from knnd_server.insight import diagnostics, judging, validation
+from knnd_server.insight.conformal_cache import FEW_OUTPUTS, Purpose
 from knnd_server.insight.label_scores import LabelScores
-from knnd_server.models.tasks import CLASSIFICATION, MULTILABEL, SEARCH
+from knnd_server.models.tasks import CLASSIFICATION, MULTILABEL, REGRESSION, SEARCH
 from knnd_server.models.version import Version
-from knnd_server.predict.conformal import BREADTH, confidence
+from knnd_server.predict.conformal import BREADTH, Conformal, confidence
 from knnd_server.predict.selective import Selection
 from knnd_server.predict.weights import WEIGHTINGS
 from knnd_server.workspace import claim
@@ -23,6 +25,7 @@ _MOST_K = 1000
 _MOST_CELLS = 50_000_000
 _CONFUSION_CLASSES = 1000
 _LOW_CONTRAST = 0.25
+_LEAST_FOR_INTERVALS = 20
 
 
 def ks_to_try(most: int, own: int) -> list[int]:
@@ -51,28 +54,6 @@ def _by_class(version: Version, predicted: Array, truth: Array) -> dict[str, Any
     }
 
 
-class _Misses:
-    """How far a regression's predictions are from the truth, gathered over pieces."""
-
-    def __init__(self) -> None:
-        self._count, self._squares, self._absolute = 0, np.zeros(()), 0.0
-        self._truth = validation.Moments()
-
-    def add(self, predicted: Array, truth: Array) -> None:
-        self._count += len(truth)
-        self._squares = self._squares + ((predicted - truth) ** 2).sum(axis=0)
-        self._absolute += np.abs(predicted - truth).sum()
-        self._truth.add(truth)
-
-    def figures(self) -> dict[str, Any]:
-        squares, variances = self._squares / self._count, self._truth.variances
-        return {
-            "rmse": float(np.sqrt(squares.mean())),
-            "mae": float(self._absolute / (self._count * squares.size)),
-            "r2": float(1 - (squares / variances).mean()) if np.all(variances > 0) else None,
-        }
-
-
 def _contrast(version: Version) -> float | None:
     """How much farther a typical point is than the nearest one, as a share of the nearest's
     distance.
@@ -99,33 +80,48 @@ def check(version: Version, max_k: int) -> None:
         raise InvalidInput(f"max_k must be from 1 to {_MOST_K}, not {max_k}")
 
 
-def evaluate(version: Version, given: Rows | None, max_k: int) -> Evaluation:
+def _for_intervals(version: Version, calibrate: Callable[[Purpose], Conformal]) -> Conformal | None:
+    settings = version.schema.settings
+    if version.schema.task is not REGRESSION or math.prod(version.schema.outputs) > FEW_OUTPUTS:
+        return None
+    if version.counters.count < _LEAST_FOR_INTERVALS:
+        return None
+    conformal = calibrate(Purpose(settings.k, settings.weights, (), None, True))
+    return conformal if len(conformal.scores) >= _LEAST_FOR_INTERVALS else None
+
+
+def evaluate(
+    version: Version, given: Rows | None, max_k: int, calibrate: Callable[[Purpose], Conformal]
+) -> Evaluation:
     """Of a model and a `max_k` that have passed `check`."""
     schema, count = version.schema, version.counters.count
     own, asked = schema.settings.k, min(count, _LEFT_OUT) if given is None else len(given)
     most = max_k or min(
         max(math.isqrt(count) * 5 // 4, _EVERY_K), _MOST_K, _MOST_CELLS // max(asked, 1)
     )
-    width = max(most, own, BREADTH if schema.task is CLASSIFICATION else 0)
+    conformal = _for_intervals(version, calibrate)
+    width = max(most, own, BREADTH if conformal or schema.task is CLASSIFICATION else 0)
     if given is None:
         trial = judging.judged(version, asked, width)
     else:
         trial = validation.held_out(version, given, width)
-    misses = LabelScores(version) if schema.task is MULTILABEL else _Misses()
+    misses = LabelScores(version) if schema.task is MULTILABEL else diagnostics.Misses(conformal)
     weightings, votes = list(WEIGHTINGS), []
     losses = validation.Losses(
         lambda width: ks_to_try(min(most, width), min(own, width)), weightings
     )
-    claim(96 * asked)  # each row's vote and truth
+    claim(160 * asked)  # each row's vote and truth
 
     def add(piece: validation.Piece) -> int:
         assert piece.truth is not None
         losses.add(piece)
         predicted = piece.near.nearest(own).predict(schema.settings.weights)
         if schema.task is CLASSIFICATION:
-            votes.append((predicted, piece.truth, confidence(piece.near, predicted)))
-        else:
+            votes.append((piece.rows, predicted, piece.truth, confidence(piece.near, predicted)))
+        elif isinstance(misses, LabelScores):
             misses.add(predicted, piece.truth)
+        else:
+            misses.add(piece, predicted)
         return piece.duplicates
 
     duplicates, ks, errors = sum(trial.map(add)), losses.ks, losses.errors
@@ -133,8 +129,9 @@ def evaluate(version: Version, given: Rows | None, max_k: int) -> Evaluation:
 
     notes, unseen, contrast = [], None, _contrast(version)
     if schema.task is CLASSIFICATION:
-        predicted, truth, shares = map(np.concatenate, zip(*votes, strict=True))
-        figures = _by_class(version, predicted, truth)
+        rows, predicted, truth, shares = map(np.concatenate, zip(*votes, strict=True))
+        figures, stored = _by_class(version, predicted, truth), given is None
+        figures["mistakes"] = diagnostics.mistakes(version, rows, stored, predicted, truth, shares)
         curve = Selection(shares, predicted == truth).curve()
         figures["answered"], figures["answered_precision"] = curve
         if given is not None and given.labels is not None and (truth < 0).any():
@@ -147,6 +144,8 @@ def evaluate(version: Version, given: Rows | None, max_k: int) -> Evaluation:
         figures = misses.figures(unseen := misses.unseen(None if given is None else given.labels))
     else:
         figures = misses.figures()
+    if 1 < ks[best_k] == ks[-1] < min(count - validation.MOST_COPIES, _MOST_K):
+        notes.append(f"The best k is the last one tried, {ks[-1]}. Try a larger max_k.")
     if duplicates:
         notes.append(
             f"{duplicates:,} of the rows equal a stored point. "

@@ -1,4 +1,4 @@
-"""Fits scikit-learn's learners, as a program that reads a `Split` and prints their scores.
+"""Fits other learners, as a program that reads a `Split` and prints their scores.
 
 They cannot be stopped once started, except by ending their process.
 """
@@ -19,7 +19,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from knnd.values import Array
-from knnd_server.insight.split import SVM_CACHE_MB, TREES, Split
+from knnd_server.insight.split import HISTOGRAMS_MB, SVM_CACHE_MB, TREES, Split
 
 
 class _Forest:
@@ -43,6 +43,19 @@ class _Forest:
         return np.asarray(total.argmax(axis=1) if split.classes else total / TREES)
 
 
+def _boosting(split: Split) -> dict[str, Any]:
+    if not split.is_boosted:
+        return {}
+    try:
+        import lightgbm
+    except OSError:  # it needs the system's OpenMP library
+        return {}
+    kind = lightgbm.LGBMClassifier if split.classes else lightgbm.LGBMRegressor
+    learner: Any = kind(n_jobs=split.threads, histogram_pool_size=HISTOGRAMS_MB, verbosity=-1)
+    several = split.answers.ndim > 1
+    return {"gradient boosting": multioutput.MultiOutputRegressor(learner) if several else learner}
+
+
 def _learners(split: Split) -> dict[str, Any]:
     sparse = scipy.sparse.issparse(split.train)
 
@@ -57,6 +70,7 @@ def _learners(split: Split) -> dict[str, Any]:
             "logistic regression": scaled(linear_model.LogisticRegression(max_iter=300)),
             "decision tree": tree.DecisionTreeClassifier(random_state=0),
             "random forest": _Forest(split),
+            **_boosting(split),
             "SVM": scaled(svm.SVC(cache_size=SVM_CACHE_MB)),
         }
     vectors = svm.SVR(cache_size=SVM_CACHE_MB)
@@ -66,6 +80,7 @@ def _learners(split: Split) -> dict[str, Any]:
         "linear regression": scaled(linear_model.Ridge()),
         "decision tree": tree.DecisionTreeRegressor(random_state=0),
         "random forest": _Forest(split),
+        **_boosting(split),
         "SVM": compose.TransformedTargetRegressor(scaled(vectors), transformer=StandardScaler()),
     }
 

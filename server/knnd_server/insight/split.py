@@ -9,7 +9,8 @@ import numpy as np
 from knnd.values import Array
 
 TREES = 100
-SVM_CACHE_MB = 100
+SVM_CACHE_MB, HISTOGRAMS_MB = 100, 64
+_BOOSTED_OUTPUTS, _BOOSTED_COLUMNS = 32, 4096
 _FOREST_BYTES = 64 << 20
 _PROCESS_BYTES = 100 << 20  # that Python and scikit-learn share with no other process
 
@@ -35,6 +36,12 @@ class Split:
         return self.classes or math.prod(self.answers.shape[1:])
 
     @property
+    def is_boosted(self) -> bool:
+        """Each class or output has trees of its own, so many would take minutes."""
+        narrow = self.train.size <= _BOOSTED_COLUMNS * len(self.answers)
+        return narrow and self._width <= _BOOSTED_OUTPUTS
+
+    @property
     def _tree_bytes(self) -> int:
         """Up to two nodes a row, each with a value for every class or output."""
         return 2 * len(self.answers) * (64 + 8 * self._width)
@@ -56,4 +63,5 @@ class Split:
         vectors += 64 * self.classes**2
         if not self.classes:  # each output's machine keeps its own support vectors
             vectors += width * (8 * self.train.size + 24 * rows)
-        return int(_PROCESS_BYTES + 4 * values + max(linear, forest, vectors))
+        boosting = min(columns << 17, HISTOGRAMS_MB << 20) if self.is_boosted else 0
+        return int(_PROCESS_BYTES + 4 * values + max(linear, forest, vectors, boosting))

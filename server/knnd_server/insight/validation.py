@@ -16,7 +16,7 @@ from knnd_server.predict.votes import Neighborhoods
 from knnd_server.search import SearchResult, copies_to_hide
 from knnd_server.workspace import beyond_a_piece, scratch, spans
 
-_MOST_COPIES = 3  # equal points that are left out together
+MOST_COPIES = 3  # equal points that are left out together
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Piece:
 
     version: Version
     span: slice
+    rows: Array
+    """Their places in the version, or among the given rows."""
     found: SearchResult
     truth: Array | None
     """Class numbers, with -1 for a label that the model lacks; or targets."""
@@ -141,12 +143,12 @@ def leave_one_out(
     recall: float | None = 1.0,
 ) -> Validation:
     """Each of some live rows, with its k nearest others."""
-    wanted = k + _MOST_COPIES + 1
+    wanted = k + MOST_COPIES + 1
     row_bytes = _row_bytes(version, wanted)
 
     def search(span: slice) -> tuple[SearchResult, Array]:
         found = version.search(version.points(rows[span]).as_queries(), wanted, predicates, recall)
-        left_out = copies_to_hide(found.distances, _MOST_COPIES) | (found.rows == rows[span, None])
+        left_out = copies_to_hide(found.distances, MOST_COPIES) | (found.rows == rows[span, None])
         return found, left_out
 
     if sum(int(np.count_nonzero(part.mask(predicates))) for part in version.parts) < wanted:
@@ -160,7 +162,7 @@ def leave_one_out(
         kept = np.arange(len(left_out))[:, None], left_out.argsort(axis=1, kind="stable")[:, :k]
         duplicates = int(((found.distances == 0).sum(axis=1) > 1).sum())
         truth = version.answers(rows[span]) if version.schema.task.field else None
-        return Piece(version, span, found[kept], truth, duplicates)
+        return Piece(version, span, rows[span], found[kept], truth, duplicates)
 
     return Validation(len(rows), row_bytes, piece)
 
@@ -184,7 +186,7 @@ def in_blocks(
         )
         rows = np.concatenate([rows for rows, _ in runs])
         truth = version.answers(rows) if version.schema.task.field else None
-        return Piece(version, span, found, truth, 0)
+        return Piece(version, span, rows, found, truth, 0)
 
     return Validation(ends[-1], _row_bytes(version, k), piece)
 
@@ -210,7 +212,8 @@ def held_out(
         truth = (
             own.targets if own.labels is None else schema.vocabulary.positions(own.labels, classes)
         )
-        return Piece(version, span, found, truth, int((found.distances[:, 0] == 0).sum()))
+        places, copies = span.start + np.arange(len(own)), int((found.distances[:, 0] == 0).sum())
+        return Piece(version, span, places, found, truth, copies)
 
     return Validation(len(rows), _row_bytes(version, k), piece)
 

@@ -174,5 +174,5 @@ class SetClasses(Classes):
         return objects(list(map(_spelled, lists)))[codes].reshape(positions.shape[:-1])
 
 
-_NO_SETS = Sparse(np.zeros(1, np.int64), *[np.empty(0, np.int32)] * 2)
+_NO_SETS = Sparse(np.zeros(1, np.int64), np.empty(0, np.int32), np.empty(0, np.int32))
 NO_LABEL_SETS = SetVocabulary(**vars(NO_LABELS), members=NO_LABELS, sets=_NO_SETS)

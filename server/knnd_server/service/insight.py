@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from knnd.settings import checked
 from knnd.values import Rows, take
 from knnd_server.features.embedders import check_allowed
 from knnd_server.insight import editing, evaluation
+from knnd_server.insight.conformal_cache import ConformalCache
 from knnd_server.limits import MAX_HELD_OUT
 from knnd_server.models.catalog import Catalog
 from knnd_server.models.footprint import held_bytes, saving_bytes
@@ -22,8 +24,14 @@ from knnd_server.workspace import Workspace, scratch, spans
 
 
 class Insight:
-    def __init__(self, catalog: Catalog, jobs: Jobs, embedders: Collection[str] | None) -> None:
-        self._embedders = embedders
+    def __init__(
+        self,
+        catalog: Catalog,
+        jobs: Jobs,
+        conformal: ConformalCache,
+        embedders: Collection[str] | None,
+    ) -> None:
+        self._conformal, self._embedders = conformal, embedders
         self._catalog, self._memory, self._jobs = catalog, catalog.memory, jobs
 
     @contextlib.contextmanager
@@ -49,13 +57,14 @@ class Insight:
             self._jobs.turn(),
         ):
             evaluation.check(version, first.max_k)
+            calibrate = functools.partial(self._conformal.get, model, version)
             if not first.baselines:
-                return evaluation.evaluate(version, rows, first.max_k)
+                return evaluation.evaluate(version, rows, first.max_k, calibrate)
             from knnd_server.insight import baselines
 
             with scratch():  # first, as they are the likelier to be refused
                 scores, note = baselines.compare(version, rows)
-            report = evaluation.evaluate(version, rows, first.max_k)
+            report = evaluation.evaluate(version, rows, first.max_k, calibrate)
             return dataclasses.replace(report, baselines=scores, notes=(*report.notes, note))
 
     def calibrate(self, first: m.CalibrateRequest, stream: Iterable[Any]) -> m.Empty:

@@ -43,7 +43,7 @@ class Queries:
     def __init__(self, catalog: Catalog, embedders: Collection[str] | None) -> None:
         self._embedders = embedders
         self.on_batch: Callable[[int], object] = lambda rows: None
-        self._catalog, self._conformal = catalog, ConformalCache()
+        self._catalog, self.conformal = catalog, ConformalCache()
         self._memory = catalog.memory
         # Half the cores search. Calls take the others, and batches grow while they wait.
         self._small = Batcher(self._answer_together, lanes=max(POOL.size // 2, 1))
@@ -95,7 +95,7 @@ class Queries:
 
     def _plan(self, model: Model, request: QueryRequest) -> QueryPlan:
         check_allowed(model.version.schema.settings.embed, self._embedders)
-        return QueryPlan(model, request, self._conformal, self._memory)
+        return QueryPlan(model, request, self.conformal, self._memory)
 
     def _answer(self, request: QueryRequest) -> QueryResponse:
         model = self._catalog.get(request.model)

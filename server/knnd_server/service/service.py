@@ -54,7 +54,7 @@ class Service:
         self.catalog, self.memory = catalog, catalog.memory
         self.queries, self._jobs = Queries(catalog, embedders), Jobs()
         self.query, self.stream_query = self.queries.answer, self.queries.stream
-        insight = Insight(catalog, self._jobs, embedders)
+        insight = Insight(catalog, self._jobs, self.queries.conformal, embedders)
         self.evaluate, self.calibrate = insight.evaluate, insight.calibrate
         self.find_suspects = insight.find_suspects
         self._methods = {
