@@ -172,6 +172,10 @@ CASES = {
         table(n, seed)[0]["x0"] * table(n, seed)[0]["x1"] > 0.2 * table(n, seed)[0]["x2"],
     ),
     "vectors": lambda n, seed: vectors(n, seed=seed),
+    "whitened": lambda n, seed: (
+        np.float32(np.c_[vectors(n, seed=seed)[0][:, :40] * np.geomspace(1, 50, 40), np.zeros(n)]),
+        vectors(n, seed=seed)[1],
+    ),
     "texts": lambda n, seed: texts(n, seed),
 }
 
@@ -187,9 +191,10 @@ def test_a_guided_model_is_the_same_after_writes_a_restart_and_a_copy(tmp_path, 
         model.upsert(more, labels=added, ids=np.arange(1400, 1700))
         model.delete(np.arange(100))
         before = model.neighbors(asked, where={"n": 1}), model.predict_proba(asked)
-        model.copy("copy")
+        model.copy("copy").export(tmp_path / "file")
+        client.load(tmp_path / "file", "loaded")
     with knnd.embedded(tmp_path) as client:
-        for name in ("m", "copy"):
+        for name in ("m", "copy", "loaded"):
             (model := client.model(name)).compact()
             found = model.neighbors(asked, where={"n": 1})
             assert np.array_equal(found.ids, before[0].ids) and model.info().tuning

@@ -89,8 +89,10 @@ class _Design:
             return loss, gradient
 
         least = max(_LEAST_SHARE // (_BLOCK * (width + 32 * outputs)), 1)
-        losses, gradients = zip(*POOL.map_blocks(of_blocks, len(self._panels), 64, least), strict=True)
-        return sum(losses), np.ascontiguousarray(sum(gradients).T)
+        losses, gradients = zip(
+            *POOL.map_blocks(of_blocks, len(self._panels), 64, least), strict=True
+        )
+        return sum(losses), np.ascontiguousarray(np.sum(gradients, axis=0).T)
 
 
 def _dot(one: Array, other: Array) -> float:
@@ -98,7 +100,10 @@ def _dot(one: Array, other: Array) -> float:
 
 
 def _minimised(
-    objective: Callable[[Array], tuple[float, Array]], scaled: Callable[[Array], Array], at: Array, steps: int
+    objective: Callable[[Array], tuple[float, Array]],
+    scaled: Callable[[Array], Array],
+    at: Array,
+    steps: int,
 ) -> Array:
     """L-BFGS (Nocedal and Wright, algorithm 7.4), from `scaled` as the inverse Hessian."""
     (loss, gradient), history, length = objective(at), deque[Any](maxlen=_MEMORY), 1.0
@@ -125,7 +130,9 @@ def _minimised(
     return at
 
 
-def _solved(design: _Design, problem: Problem, rows: Array, penalty: float, start: Array, steps: int) -> Array:
+def _solved(
+    design: _Design, problem: Problem, rows: Array, penalty: float, start: Array, steps: int
+) -> Array:
     used = np.zeros(len(problem.answers), np.bool_)
     used[rows] = True
 
@@ -146,7 +153,7 @@ def fit_linear(inputs: Any, problem: Problem) -> Linear:
     length = max(float(design.squares.sum()) / inputs.shape[0] - 1, 1e-6)
     zeros = np.zeros((inputs.shape[1], problem.outputs), np.float32)
     (train, left_out), *others = problem.splits
-    lowest, path, first = np.inf, [], zeros
+    lowest, path, first = np.inf, list[float](), zeros
     for penalty in np.multiply(_PENALTIES, length).tolist():
         weights = _solved(design, problem, train, penalty, first, _STEPS)
         loss = problem.loss(problem.predictions(design.scores(weights, left_out)), left_out)
