@@ -16,7 +16,7 @@ from knnd._files.exports import destination, write_export
 from knnd._transport.calls import Call, operation, single
 from knnd.errors import InvalidInput, show
 from knnd.messages import ModelInfo, Neighbors, Output, QueryResponse
-from knnd.settings import checked
+from knnd.settings import OPTIONS, checked
 from knnd.values import Array, Rows, count_rows, size_in_bytes, take
 
 Where = Mapping[str, Any] | None
@@ -179,6 +179,8 @@ class BaseModel:
             extras["include"] = inputs.as_names(options.pop("include"))
         if Output.WITHIN in outputs and "limit" in options:
             options["k"] = limit = options.pop("limit")
+            if limit is not None:
+                OPTIONS["k"].check("limit, unless it is None,", limit)
             extras["unlimited"] = limit is None
         for name in options.keys() - {"k", "weights", "recall"}:
             raise InvalidInput(f"a query takes k, weights, recall, where and include, not {name!r}")

@@ -153,3 +153,10 @@ def test_over_http(server, remote):
         assert http.post("m/neighbors", body)[1]["labels"] == [[each] for each in wanted]
         assert http.post("m/explain", body)[1]["predictions"] == wanted
         assert http.post("m/get", {"ids": [1, 2, 3]})[1]["labels"] == wanted
+
+
+@pytest.mark.parametrize("labels", [[["x", "y"]], {"x", "y"}])
+def test_an_update_gives_one_list_to_all(client, labels):
+    model = client.fit("m", [[0], [1], [2]], labels=[["a", "b"], [], ["c"]], k=1)
+    model.update([0, 1], labels=labels)
+    assert model.predict([[0], [1], [2]]) == [["x", "y"], ["x", "y"], ["c"]]

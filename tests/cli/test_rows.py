@@ -92,3 +92,21 @@ def test_several_labels(run, tmp_path, name):
     run("upsert", "m", "all.csv")
     run("get", "m", "-o", "all.parquet")
     assert pq.read_table("all.parquet")["topics"].to_pylist().count(["d", "e"]) == 2
+
+
+def test_calibrate_passes_over_kept_columns_and_weights(run, homes):
+    run("calibrate", "m", "homes.csv")
+    assert json.loads(run("info", "m", "--json").out)["calibration_rows"] == 3
+
+
+def test_a_semicolon_in_every_row_is_no_separator_where_the_header_has_none(run, tmp_path):
+    (tmp_path / "a.csv").write_text("x,topics\n" + "".join(f"{n}.5,a;b\n" for n in range(20)))
+    run("fit", "m", "a.csv", "--classify", "topics", "--label-separator", ";")
+    assert json.loads(run("predict", "m", "a.csv").rows[0]["prediction"]) == ["a", "b"]
+
+
+def test_vectors_that_were_saved_cut_short_are_refused(run):
+    vectors = np.random.default_rng(0).normal(size=(30, 1536))
+    pd.DataFrame({"v": list(vectors), "y": [0, 1] * 15}).to_csv("a.csv", index=False)
+    with pytest.raises(knnd.InvalidInput, match="cut short"):
+        run("fit", "m", "a.csv", "--classify", "y")

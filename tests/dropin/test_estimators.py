@@ -211,3 +211,17 @@ def test_recall_reaches_the_model_and_spares_radius_search():
     radius = np.quantile(true, 0.01)
     found = fitted.radius_neighbors(rows[:200], radius, return_distance=False)
     assert [row.tolist() for row in found] == [np.flatnonzero(d <= radius).tolist() for d in true]
+
+
+def test_recall_is_read_at_each_search_and_1_is_exact_on_any_index():
+    points, asked = np.split(np.random.default_rng(0).normal(size=(4090, 32)), [4000])
+    exact = sklearn.neighbors.NearestNeighbors().fit(points).kneighbors(asked)[1]
+    made = knnd.sklearn.NearestNeighbors(algorithm="faiss-hnsw", recall=0.6).fit(points)
+    assert not np.array_equal(made.kneighbors(asked)[1], exact)
+    assert np.array_equal(made.set_params(recall=1.0).kneighbors(asked)[1], exact)
+
+
+def test_an_estimator_uploads_its_model_again(server, remote):
+    made = knnd.sklearn.NearestNeighbors(n_neighbors=1, address=server.address).fit([[0], [5]])
+    remote.drop(remote.models()[0].name)
+    assert made.kneighbors([[4]])[1] == 1

@@ -265,3 +265,16 @@ def test_tuning_again_swaps_in_under_traffic_and_loses_no_write(serve, tmp_path)
         assert client.model("m").tune(guide=False, k=3).guide == ""
         with pytest.raises(knnd.InvalidInput, match="not metric"):
             client.model("m").tune(metric="cosine")
+
+
+def test_a_constant_target_gets_no_guide(client):
+    model = client.fit("m", table(300)[0], targets=np.full(300, 7.0), tune=True)
+    assert model.info().guide == "" and model.predict(table(2, seed=1)[0]) == pytest.approx(7)
+
+
+def test_tuning_again_is_compared_with_no_tuning(client):
+    columns, truth = table(400, noise=1)
+    model = client.fit("m", columns, targets=truth, tune=True, guide=False)
+    first = model.info().tuning
+    assert model.tune().tuning.before == pytest.approx(first.before, rel=0.03)
+    assert first.after < 0.95 * first.before

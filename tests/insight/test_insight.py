@@ -119,7 +119,7 @@ def test_baselines_show_when_another_learner_suits_the_data(client):
         b.name: b.score
         for b in client.fit("t", texts, labels=Y[:200]).evaluate(baselines=True).baselines
     }
-    assert len(scores) == 6 and scores["decision tree"] == 1
+    assert len(scores) == 7 and scores["decision tree"] == 1
 
 
 def test_tuning_finds_the_column_that_matters_and_keeps_what_is_named(tmp_path):

@@ -8,6 +8,7 @@ import pytest
 
 import knnd
 from knnd_server.insight import conformal_cache
+from processes import Http
 
 
 def shops(count, first, seed, each=30):
@@ -211,3 +212,30 @@ def test_no_interval_is_negative_where_no_target_is(client):
     assert low[:, 0].min() == 0 and low[:, 1].min() < -0.1
     model.upsert([[0.5]], targets=[[-1, 0]])
     assert model.predict_interval(points)[0][:, 0].min() < -0.1
+
+
+def test_one_group_or_one_time_is_called_leave_one_out(client):
+    points = np.random.default_rng(0).normal(size=(60, 2))
+    model = client.fit("m", points, targets=points[:, 0], groups=[1] * 60, order=[5] * 60)
+    assert model.evaluate().method == "leave-one-out"
+
+
+def test_calibration_rows_outlive_deleted_rows_of_their_date(client):
+    points, days = np.random.default_rng(0).normal(size=(200, 2)), np.arange(100)
+    model = client.fit("m", points[:100], targets=points[:100, 0], order=days)
+    model.calibrate(points[100:], targets=points[100:, 0], tags={"order": days})
+    model.delete(np.arange(50))
+    model.compact()
+    assert model.info().calibration_rows == 100
+
+
+def test_sets_and_intervals_over_http(server, remote):
+    points = np.random.default_rng(0).normal(size=(200, 2))
+    signs = remote.fit("signs", points, labels=np.where(points[:, 0] > 0, "up", "down"))
+    sizes, rows = remote.fit("sizes", points, targets=points[:, 0]), [[0.0, 0.1], [2.0, 0.0]]
+    with Http(server.http_address) as http:
+        ask = lambda name: http.post(f"{name}/predict", {"rows": rows, "coverage": 0.98})[1]  # noqa: E731
+        assert ask("signs")["sets"] == signs.predict_set(rows, 0.98)
+        assert np.array_equal(
+            [ask("sizes")[n] for n in ("low", "high")], sizes.predict_interval(rows, 0.98)
+        )

@@ -186,7 +186,7 @@ def test_a_51_mb_model_fits_and_loads_under_200_mb(tmp_path, serve):
 
 @pytest.mark.parametrize(
     ("dimensions", "metric", "index"),
-    [(4, "euclidean", "scan"), (64, "euclidean", "scan"), (64, "manhattan", "scan")],
+    [(4, "euclidean", "scan"), (64, "euclidean", "scan"), (200, "manhattan", "scan")],
 )
 def test_an_index_takes_what_was_estimated(dimensions, metric, index):
     values = RANDOM.random((50_000, dimensions), np.float32)

@@ -4,6 +4,7 @@ import pytest
 import awkward
 import knnd
 import oracle
+from knnd_server.models import recall_monitor
 from knnd_server.search import recall_tuning
 from knnd_server.search.indexes.faiss import ann
 from processes import eventually
@@ -93,6 +94,7 @@ def test_the_measured_recall_is_that_of_live_queries(client):
 
 @pytest.mark.parametrize("index", APPROXIMATE)
 def test_a_restart_reuses_the_index_and_its_curve(tmp_path, index, monkeypatch):
+    monkeypatch.setattr(recall_monitor._Control, "falls_short", lambda *_: False)
     with knnd.embedded(tmp_path) as client:
         before = client.fit("m", POINTS, index=index, recall=0.9).neighbors(QUERIES)
     monkeypatch.setattr(recall_tuning.RecallTuner, "_search", None)

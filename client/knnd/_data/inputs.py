@@ -270,6 +270,7 @@ def as_features(value: Any, columns: Collection[str] = ()) -> Features:
         )
     if array.ndim != 2:
         hint = "; put a single text in a list" if isinstance(value, str) else ""
+        hint = "; collect() a lazy frame first" if hasattr(value, "collect") else hint
         raise InvalidInput(f"points must be rows by columns, not of the shape {array.shape}{hint}")
     if array.dtype.kind in "biuf":
         return array
@@ -366,12 +367,15 @@ def as_changes(ids: Any, /, multilabel: bool = False, **values: Any) -> Rows:
     count = len(listed := as_values(ids, "ids"))
 
     labels = values.get("labels")
-    if multilabel and is_single(ids) and not (is_single(labels) or holds_lists(labels)):
+    several = is_single(ids) or isinstance(labels, set | frozenset)
+    if multilabel and several and not (is_single(labels) or holds_lists(labels)):
         values["labels"] = [labels]
 
     def spread(value: Any) -> Any:
         if isinstance(value, Mapping):
             return {name: spread(own) for name, own in value.items()}
+        if isinstance(value, list) and len(value) == 1 and not is_single(value[0]):
+            return value * count
         return [value] * count if is_single(value) else value
 
     given = {name: spread(value) for name, value in values.items() if value is not None}

@@ -164,7 +164,7 @@ class ByCount(Searching):
         if self._knnd and whole and 0 < k <= self.n_samples_fit_ - (X is None):
             queries = None if X is None else self._queries(X)
             with contextlib.suppress(knnd.InvalidInput):
-                distances, rows = self._knnd.nearest(queries, int(k))
+                distances, rows = self._knnd.nearest(queries, int(k), self.recall)
                 distances = self._typed(distances, self._fit_X if X is None else queries)
                 return (distances, rows) if return_distance else rows
         return super().kneighbors(X, n_neighbors, return_distance)

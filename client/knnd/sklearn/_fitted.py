@@ -5,6 +5,7 @@ import os
 import secrets
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -85,6 +86,13 @@ class Fitted:
             weakref.finalize(self, _drop, client, name, self._owner)
         return self._model
 
+    def _ask[Reply](self, call: Callable[[knnd.Model], Reply]) -> Reply:
+        try:
+            return call(self.model())
+        except knnd.NotFound:  # it was dropped from the server
+            self._model = None
+            return call(self.model())
+
     def _converted(self, X: Any) -> Any:
         if self._options["metric"] == "haversine" and not sparse.issparse(X):
             return _in_degrees(X)
@@ -93,20 +101,19 @@ class Fitted:
     def _in_units(self, distances: Array) -> Array:
         return distances if self._unit == 1 else distances / self._unit
 
-    def nearest(self, X: Any, k: int) -> tuple[Array, Array]:
+    def nearest(self, X: Any, k: int, recall: float) -> tuple[Array, Array]:
         """Distances and rows, each (queries, k). With no X, each training row's k others."""
         if X is None:
-            found = self.model().neighbors(k=k)
+            found = self._ask(lambda model: model.neighbors(k=k, recall=recall))
         elif k > 1 and _same(X, self._points):
-            return self._each_with_itself(k)
+            return self._ask(lambda model: self._each_with_itself(model, k, recall))
         else:
-            found = self.model().neighbors(self._converted(X), k)
+            found = self._ask(lambda model: model.neighbors(self._converted(X), k, recall=recall))
         return self._in_units(found.distances), found.ids
 
-    def _each_with_itself(self, k: int) -> tuple[Array, Array]:
+    def _each_with_itself(self, model: knnd.Model, k: int, recall: float) -> tuple[Array, Array]:
         """From the model's own graph, which is quicker than a search for each row."""
-        model = self.model()
-        graph = model.neighbors(k=k - 1)
+        graph = model.neighbors(k=k - 1, recall=recall)
         distances = np.column_stack([np.zeros(len(graph.ids)), graph.distances])
         rows = np.column_stack([np.arange(len(graph.ids)), graph.ids])
         # Equal distances go in stored order, so a row may come after its copies.
@@ -115,13 +122,16 @@ class Fitted:
         rows[copied] = np.take_along_axis(rows[copied], tied.argsort(axis=1, kind="stable"), 1)
         # Where copies fill the list, one that it has no room for may come before the row itself.
         if len(crowded := copied[(tied[:, -1] < copied)]):
-            rows[crowded] = model.neighbors(self._converted(self._points[crowded]), k).ids
+            rows[crowded] = model.neighbors(
+                self._converted(self._points[crowded]), k, recall=recall
+            ).ids
         return self._in_units(distances), rows
 
     def within(self, X: Any, radius: float) -> tuple[Array, Array, Array]:
         """Each query's count, and all their distances and rows end to end, nearest first."""
         reach = radius if self._unit == 1 else radius * self._unit * _ROUNDING
-        reply = self.model().query(self._converted(X), "within", radius=reach, limit=None, recall=1)
+        options = {"radius": reach, "limit": None, "recall": 1}
+        reply = self._ask(lambda model: model.query(self._converted(X), "within", **options))
         assert reply.counts is not None and reply.neighbors is not None
         found = reply.counts, self._in_units(reply.neighbors.distances), reply.neighbors.ids
         return found if self._unit == 1 else selected(*found, found[1] <= radius)

@@ -131,8 +131,9 @@ def calibrate(name: Name, file: File, roles: Roles, form: FileForm, connection: 
         connection.model(name) as model,
         read_rows(file, form, answers, model.info(), stored=True) as (points, given),
     ):
-        given.pop("ids", None)
-        model.calibrate(points, **given)
+        model.calibrate(
+            points, **{n: given[n] for n in given.keys() & {"labels", "targets", "tags"}}
+        )
     print(f"Calibrated {name}.")
 
 

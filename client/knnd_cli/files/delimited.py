@@ -123,6 +123,10 @@ def _separator(lines: list[str], form: FileForm) -> str:
         if records:
             # The later rows count, since titles above a small table would outvote it.
             width, share = usual_width(records[len(records) // 3 :])
+            if width > 1 and all(len(cells) == width for _, cells in records):
+                share += (
+                    0.06  # it parts the header too, so it is not within the cells of one column
+                )
             prose = separator == " " and (best_share > 0.7 or not _lined_up(records, width))
             if width > 1 and share > best_share + (0.05 if best_share > 0.7 else 0) and not prose:
                 best, best_share = separator, share

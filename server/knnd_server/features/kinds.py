@@ -25,6 +25,7 @@ _NEARLY_ALL = 0.9
 _FEW_CATEGORIES = 12
 _DIGITS = re.compile(r"-?\d+", re.ASCII)
 _MEASURE = re.compile(r"[-+]?\d[\d.,]* ?([^\W\d]{1,8}(?:/\w{1,3})?|°[CF]?)")
+_ABRIDGED = re.compile(r"\[[-+\de.,\s]{6,200}\s\.\.\.,?\s[-+\de.,\s]{6,200}\]")
 _ADVICE = "name the column in categorical (--categorical) or ignore (--ignore)"
 
 
@@ -103,6 +104,9 @@ def infer(what: str, column: Column, date_format: str = "", decimal: str = "") -
         return Reading(BOOLEAN)
     if all(map(_is_vector, words[:20])):
         return Reading(VECTOR)
+    if any(map(_ABRIDGED.fullmatch, words[:20])):
+        cause = "holds vectors that were cut short with ... when they were saved"
+        return Reading(WORDS, doubt=f"{what} {cause}; save them as lists, or as Parquet")
     if form := dates.date_form(words, date_format):
         guessed = form in (dates.DAY_FIRST, dates.MONTH_FIRST)
         return Reading(DATE, form, f"is read as dates, {form}" if guessed else "")

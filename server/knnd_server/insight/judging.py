@@ -71,9 +71,10 @@ def check(version: Version) -> None:
 
 def method(version: Version) -> str:
     """In words."""
-    settings = version.schema.settings
-    named = ("unseen groups", settings.groups), ("earlier rows", settings.order)
-    return ", ".join(words for words, name in named if name) or "leave-one-out"
+    roles, live = _roles(version), version.live_rows()
+    named = ("unseen groups", roles.groups), ("earlier rows", roles.times)
+    used = (words for words, own in named if own is not None and (own[live] != own[live[0]]).any())
+    return ", ".join(used) or "leave-one-out"
 
 
 def _block_numbers(groups: Array, most: int) -> Array:
@@ -160,7 +161,8 @@ def set_aside(version: Version, most: int = _MOST_UNSEEN) -> tuple[Array, Array]
             tested, learned = chosen[numbers], ~chosen[numbers]
     if roles.times is not None and (later := roles.times[live] > roles.times[live].min()).any():
         times = roles.times[live]
-        late = times >= max(np.quantile(times, 0.9, method="lower"), times[later].min())
+        start = np.quantile(times, 0.9 if tested.all() else 0.7, method="lower")
+        late = times >= max(start, times[later].min())
         if (tested & late).any() and (learned & ~late).sum() > 1:
             tested, learned = tested & late, learned & ~late
     if tested.all():

@@ -12,6 +12,7 @@ import numpy as np
 from knnd._options.indexes import INDEXES
 from knnd._options.metrics import METRICS
 from knnd.errors import InvalidInput
+from knnd.settings import Settings
 from knnd.values import Array, Table
 from knnd_server.cancellation import check_cancelled
 from knnd_server.features.arrays import ArrayEncoding
@@ -243,15 +244,20 @@ def _tuned(version: Version) -> Schema:
             error = validation.error_on(rest.encoded(candidate), tested, own.k, own.weights)
         return schema.task.score(error, own)
 
-    (measure, before), (_, after) = score(schema), score(tuned)
+    # An earlier tuning has seen these rows, so it would look better than it is.
+    defaults = {n: getattr(Settings, n) for n in ("k", "weights") if n not in schema.named}
+    untuned = dataclasses.replace(start, settings=dataclasses.replace(schema.settings, **defaults))
+    (measure, before), (_, after) = score(untuned if schema.tuning else schema), score(tuned)
     figures = {"measure": measure, "rows": len(unseen), "before": before, "after": after}
     return dataclasses.replace(tuned, tuning=figures)
 
 
 def tuned_schema(version: Version) -> Schema:
     """With better settings and a better space. The settings that are named stay."""
-    if version.schema.task is SEARCH or version.counters.count < 10:
-        raise InvalidInput("tuning needs labels or targets, and at least 10 rows")
+    if version.schema.task is SEARCH:
+        raise InvalidInput("tuning needs labels or targets")
+    if (count := version.counters.count) < 10:
+        raise InvalidInput(f"tuning needs at least 10 rows, and there are {count}")
     with scratch(32 * version.counters.count):
         return _tuned(version)
 

@@ -52,9 +52,14 @@ def _tainted(version: Version, rows: Rows, kept: Encoding, dropped: Sequence[Par
 
 
 def _with_erased_tags(version: Version, rows: Rows, deleted: Rows) -> Array:
-    """The rows with a tag's value that some deleted rows have, and no live row."""
-    gone = np.zeros(len(rows), np.bool_)
-    for name in (rows.tags or {}).keys() & (deleted.tags or {}).keys():
+    """The rows with a tag's value that some deleted rows have, and no live row.
+
+    Dates and measures name nobody, and rows often share them by chance.
+    """
+    gone, schema = np.zeros(len(rows), np.bool_), version.schema
+    naming = {name for name, kind in schema.tag_kinds.items() if kind in ("text", "integer")}
+    naming.discard(schema.settings.order)
+    for name in naming.intersection(rows.tags or (), deleted.tags or ()):
         cells = rows.tags[name].tolist()  # type: ignore[index]
         lost = set(cells) & set(deleted.tags[name].tolist()) - {None}  # type: ignore[index]
         for part in version.parts:

@@ -1,10 +1,12 @@
 """Re-checks a sample of live approximate queries, and searches harder while they fall short."""
 
 import collections
+import contextlib
 import logging
 import math
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -101,9 +103,17 @@ class RecallMonitor:
             # The scan adapts to each query by itself, so checking it in the background is enough.
             closely = control and (control.close_samples > 0 or settings.index in _NOT_ADAPTIVE)
             if not (control and closely) or asked == 1:
-                if time.monotonic() >= self._next_at:
+                if time.monotonic() < self._next_at:
+                    return found
+                if not control or asked == 1 or len(queries) < _CLOSE_SAMPLES:
                     self._check_later(control, version, predicates, queries, found)
-                return found
+                    return found
+                may_block()  # this may be a job's only batch, so it waits
+                sample = _sample(queries, found, _CLOSE_SAMPLES)
+                with self._resting():
+                    if not self._check(control, level, version, predicates, *sample):
+                        return found
+                continue
             share = _SAMPLED_CLOSELY if control.close_samples > 0 else _SAMPLED
             control.owed += share * len(queries)
             if control.owed < 1:
@@ -125,6 +135,16 @@ class RecallMonitor:
                 control.move(-1)
                 _log.info("model %s searches less hard again, %s", self._name, _effort(control))
 
+    @contextlib.contextmanager
+    def _resting(self) -> Iterator[None]:
+        """Puts off the next check, by how long this one takes."""
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            now = time.monotonic()
+            self._next_at = now + max(_LEAST_PAUSE, _REST * (now - start))
+
     def _check_later(
         self,
         control: _Control | None,
@@ -139,14 +159,12 @@ class RecallMonitor:
 
         def check() -> None:
             work_in_background()
-            start = time.monotonic()
             try:
-                self._check(control, level, version, predicates, *sample)
+                with self._resting():
+                    self._check(control, level, version, predicates, *sample)
             except Exception:
                 _log.exception("could not check recall")
             finally:
-                now = time.monotonic()
-                self._next_at = now + max(_LEAST_PAUSE, _REST * (now - start))
                 self._checking.release()
 
         threading.Thread(target=check, name="knnd-recall", daemon=True).start()

@@ -47,6 +47,7 @@ RequestId = Annotated[
 
 
 _PRECISION = "Answer only the rows of which at least this share is right. The others get null."
+_COVERAGE = "Also give sets or intervals that hold the truth in about this share of rows."
 
 
 def _option(name: str, **schema: Any) -> Meta:
@@ -86,6 +87,7 @@ class GraphQuery(NeighborQuery):
 
 class Predict(Query):
     precision: Annotated[float, Meta(description=_PRECISION)] | None = None
+    coverage: Annotated[float, Meta(description=_COVERAGE)] | None = None
 
 
 class Upsert(_Request):
@@ -129,8 +131,11 @@ class Get(_Request):
     sample: Annotated[int, Meta(ge=0, le=2**31)] = 0
 
 
-class Predictions(Struct):
+class Predictions(Struct, omit_defaults=True):
     predictions: list[Scalar | list[Scalar]]
+    sets: list[list[Scalar]] | None = None
+    low: list[Cell] | None = None
+    high: list[Cell] | None = None
 
 
 class Probabilities(Struct):

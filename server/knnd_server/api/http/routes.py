@@ -1,6 +1,7 @@
 """Each route: the call of the service that its body stands for, and the body of its reply."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -56,16 +57,19 @@ def _query(output: m.Output) -> Callable[[str, bodies.Query, Schema], m.QueryReq
         k, weights, recall = body.k, body.weights, body.recall
         wanted = getattr(body, "include", None)
         include = inputs.as_names(output is m.Output.EXPLANATION if wanted is None else wanted)
+        coverage = getattr(body, "coverage", None)
+        covering = m.Output.SET if schema.task.field == "labels" else m.Output.INTERVAL
         return m.QueryRequest(
             name,
             points,
-            (output,),
+            (output,) if coverage is None else (output, covering),
             k,
             weights,
             where,
             recall=recall,
             include=include,
             stored=stored,
+            coverage=coverage,
             precision=getattr(body, "precision", None),
         )
 
@@ -178,11 +182,15 @@ def _described(info: m.ModelInfo) -> dict[str, Any]:
     return fields | {"classes": write_values(info.classes)}
 
 
-def _predictions(_: Any, replies: list[m.QueryResponse]) -> bodies.Predictions:
-    found, sure = _written(_answers(replies[0].predictions, replies[0])), replies[0].sure
-    if sure is not None:
-        found = [own if given else None for own, given in zip(found, sure.tolist(), strict=True)]
-    return bodies.Predictions(found)
+def _predictions(_: Any, replies: list[Any]) -> bodies.Predictions:
+    reply, sets = replies[0], None
+    found = _written(_answers(reply.predictions, reply))
+    if reply.sure is not None:
+        found = [own if sure else None for own, sure in zip(found, reply.sure, strict=True)]
+    if reply.sets is not None:
+        classes = write_values(reply.classes)
+        sets = [list(itertools.compress(classes, inside)) for inside in reply.sets.tolist()]
+    return bodies.Predictions(found, sets, _written(reply.low), _written(reply.high))
 
 
 def _probabilities(_: Any, replies: list[Any]) -> bodies.Probabilities:

@@ -109,9 +109,10 @@ def _blended(guide: Guide, seen: Seen, problem: Problem) -> Guide | None:
         s: problem.loss(s * linear + (1 - s) * trees) for s in _SHARES if guide.trees or s == 1
     }
     share = min(losses, key=lambda s: losses[s] / (_WORTH_BLENDING if 0 < s < 1 else 1))
-    constant = (
-        1 - np.square(np.bincount(problem.answers) / len(folds)).sum() if problem.classifies else 1
-    )
+    if problem.classifies:
+        constant = 1 - np.square(np.bincount(problem.answers) / len(folds)).sum()
+    else:
+        constant = problem.answers.var()
     return at(share) if losses[share] < _USEFUL * constant else None
 
 
