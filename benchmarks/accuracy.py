@@ -97,14 +97,17 @@ def new_classes(fit, arguments):
     train, answers, test, truth, _ = named_set(arguments.folder, "banking77")
     embedder = SentenceTransformer(MINILM)
     train, test = (embedder.encode(part["text"].tolist()) for part in (train, test))
-    late = np.unique(answers)[::8]
-    old, asked = ~np.isin(answers, late), np.isin(truth, late)
-    added = np.concatenate([np.flatnonzero(answers == label)[:10] for label in late])
-    table = Table("Ten classes added to banking77, with 10 rows each", "guide", "their accuracy")
-    for guide in (True, False):
-        model = fit(train[old], labels=answers[old], guide=guide)
-        model.upsert(train[added], labels=answers[added])
-        table.row(guide, f"{np.mean(model.predict(test[asked]) == truth[asked]):.1%}")
+    title = "Accuracy on an eighth of banking77's classes, added later with 10 rows each"
+    table = Table(title, "first class", "with a guide", "without")
+    for first in (0, 3, 6):
+        late, row = np.unique(answers)[first::8], []
+        old, asked = ~np.isin(answers, late), np.isin(truth, late)
+        added = np.concatenate([np.flatnonzero(answers == label)[:10] for label in late])
+        for guide in (True, False):
+            model = fit(train[old], labels=answers[old], guide=guide)
+            model.upsert(train[added], labels=answers[added])
+            row.append(f"{np.mean(model.predict(test[asked]) == truth[asked]):.1%}")
+        table.row(first, *row)
 
 
 def regions(fit, arguments):

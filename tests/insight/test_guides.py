@@ -145,15 +145,15 @@ def test_every_score_on_noise_is_at_chance(client, points):
 
 def test_vectors_get_a_linear_guide_and_new_classes_count_at_once(client):
     (points, labels), (asked, truth) = vectors(1500), vectors(600, seed=1)
-    more, added = vectors(80, classes=8, seed=2)
+    new = vectors(60, classes=1, seed=2)[0] + 3
     scores = []
     for guide in (False, True):
         model = client.fit("m", points, labels=labels, tune=True, guide=guide, replace=True, k=10)
-        model.upsert(more[added > 5], labels=added[added > 5])
+        model.upsert(new[:10], labels=[6] * 10)
         scores.append((model.predict(asked) == truth).mean())
     assert model.info().guide == "linear" and model.info().k == 10
     assert scores[1] > scores[0] + 0.1
-    assert (model.predict(more[added > 5], k=1) == added[added > 5]).all()
+    assert (model.predict(new[10:]) == 6).mean() > 0.7
 
 
 def test_whitening_discounts_what_varies_within_a_class(client):

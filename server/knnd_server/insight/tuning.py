@@ -34,6 +34,7 @@ _KS = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 70, 100, 140, 200
 _QUICK_KS = [8, 25, 80]
 _STRONGER, _STEPS = 2.5, 3
 _OVERFIT = 0.97
+_MANY_CLASSES = 32  # with more, a k within one standard error of the best will do
 _AS_GOOD = 1.002  # of the lowest loss; a smaller k is quicker to search
 _CLEAR_GAIN = 0.9  # column weights alone seldom make up a tenth of the loss
 _FACTORS = (0, 0.5, 2, 4)
@@ -59,8 +60,11 @@ def best_settings(
     """
     found = trial.losses(ks, weightings)
     losses = found.smooth if smoothing == math.inf else found.errors + smoothing * found.smooth
-    k = int((losses.min(axis=0) <= losses.min() * _AS_GOOD).argmax())
-    return float(losses.min()), found.ks[k], weightings[losses[:, k].argmin()]
+    enough = (lowest := float(losses.min())) * _AS_GOOD
+    if found.classes > _MANY_CLASSES:  # more tend to come, with too few rows to win a large vote
+        enough = max(enough, lowest + math.sqrt(lowest * max(2 - lowest, 0) / trial.count))
+    k = int((losses.min(axis=0) <= enough).argmax())
+    return lowest, found.ks[k], weightings[losses[:, k].argmin()]
 
 
 def _binned(values: Array) -> Array:

@@ -74,7 +74,7 @@ class Losses:
             width = piece.found.rows.shape[1]
             self.ks = sorted({min(k, width) for k in self._ks_for(width)})
             self._sums = np.zeros((len(self._weightings), len(self.ks), 3))
-            self._classifying = piece.near.classes > 0
+            self.classes = piece.near.classes
         for at, k in enumerate(self.ks):
             check_cancelled()
             near = piece.near.nearest(k)
@@ -84,7 +84,7 @@ class Losses:
     def errors(self) -> Array:
         """The error rate or the RMSE: [weighting, k]."""
         means = self._sums[:, :, 0] / self._sums[:, :, 2]
-        return np.asarray(means if self._classifying else np.sqrt(means))
+        return np.asarray(means if self.classes else np.sqrt(means))
 
     @property
     def smooth(self) -> Array:
