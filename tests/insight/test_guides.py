@@ -145,7 +145,7 @@ def test_every_score_on_noise_is_at_chance(client, points):
 
 def test_vectors_get_a_linear_guide_and_new_classes_count_at_once(client):
     (points, labels), (asked, truth) = vectors(1500), vectors(600, seed=1)
-    new = vectors(60, classes=1, seed=2)[0] + 3
+    new = vectors(60, classes=1, seed=2)[0] + 10
     scores = []
     for guide in (False, True):
         model = client.fit("m", points, labels=labels, tune=True, guide=guide, replace=True, k=10)

@@ -40,6 +40,7 @@ _CLEAR_GAIN = 0.9  # column weights alone seldom make up a tenth of the loss
 _FACTORS = (0, 0.5, 2, 4)
 _PASSES = 2
 _GAIN = 0.998  # a change must lower the loss by 0.2%, or it is only fitting noise
+_FEW_COLUMNS = 10  # whose weights are always searched
 _MOST_SEARCHED = 40  # columns; past that, each pass would take too long, and they keep their start
 
 
@@ -54,7 +55,7 @@ class _Result:
 def best_settings(
     trial: validation.Validation, ks: list[int], weightings: list[str], smoothing: float = 0.1
 ) -> tuple[float, int, str]:
-    """The lowest loss, and the least k that all but reaches it, with its weighting.
+    """The lowest loss, and the least k and a weighting that all but reach it.
 
     Users judge by errors, and this much of the smooth loss steadies their count.
     """
@@ -63,8 +64,9 @@ def best_settings(
     enough = (lowest := float(losses.min())) * _AS_GOOD
     if found.classes > _MANY_CLASSES:  # more tend to come, with too few rows to win a large vote
         enough = max(enough, lowest + math.sqrt(lowest * max(2 - lowest, 0) / trial.count))
-    k = int((losses.min(axis=0) <= enough).argmax())
-    return lowest, found.ks[k], weightings[losses[:, k].argmin()]
+    # The last weighting is the steepest, which serves a small class best.
+    weighting = -1 if losses[-1].min() <= enough else int(losses.min(axis=1).argmin())
+    return lowest, found.ks[int((losses[weighting] <= enough).argmax())], weightings[weighting]
 
 
 def _binned(values: Array) -> Array:
@@ -220,7 +222,8 @@ def _best_space(version: Version, search: _Search) -> Encoding:
     if version.schema.settings.guide and base.metric in spaces.GUIDED_METRICS:
         fitted = fit_guide(version, base)
     guided = search.guided(best.encoding, fitted) if fitted else best
-    if not sparse and guided.loss > _CLEAR_GAIN * best.loss:
+    cheap = base.dimensions <= _FEW_COLUMNS
+    if not sparse and (cheap or guided.loss > _CLEAR_GAIN * best.loss):
         before, best = best, search.reweighted(best, 1 if guided.loss < best.loss else _PASSES)
         if fitted and best is not before:
             # The weights were fitted to these very rows, so they look better than they are.
