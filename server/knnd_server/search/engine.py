@@ -1,5 +1,6 @@
 """The one search path: get candidates, refine them, and widen until the answer is proven."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,9 +12,11 @@ from knnd_server.search.indexes.base import ANY_DISTANCE, EVERY_ROW, Candidates,
 from knnd_server.search.kernels.refine import reaches, refine
 from knnd_server.search.points import PointSet, frozen
 from knnd_server.search.threads import POOL
+from knnd_server.workspace import spans
 
 _NO_FLOOR = np.array([np.inf])
 _WIDENING = 8
+_TRUST = 4  # how much larger first blocks are, where the last batch was far from the worst case
 _FEW_PASS = 64  # where under one row in this many is allowed, refining them all beats an index
 _FILTER_BELOW = 0.7  # the share of allowed rows under which an index of them alone may pay
 _BLOCK_VALUES = 1 << 23  # of the queries in a block, which indexes copy
@@ -124,24 +127,58 @@ class _Search[P: PointSet]:
         if index and index.own_threads:
             may_block()
         found = SearchResult(np.empty(shape, np.int64), np.empty(shape))
-        # Widths grow geometrically, so even a sea of equal distances costs linear time.
-        widths = width, widened, 1 if approximate else widened * _WIDENING
         if shape[0] == 1:
-            self._fill(index, queries, widths, within, found)
-            return found
-        most = min(index.max_batch, index.max_candidates // width) if index else shape[0]
+            unproven = self._fill(index, queries, width, widened, within, found)
+        else:
+            unproven = self._fill_in_blocks(index, queries, width, widened, within, found)
+        if index and len(unproven) and not self.persists:
+            found.rows[unproven], found.distances[unproven] = -1, 0.0
+        elif index and len(unproven):
+            # After an approximate search, this is its fallback, or else the first exact one.
+            # Widths grow geometrically, so even a sea of equal distances costs linear time.
+            further = 1 if approximate else widened * _WIDENING
+            radii = within[unproven] if len(within) and approximate else ANY_DISTANCE
+            for part in spans(len(unproven), 8 * queries.scratch + 16 * self.k):
+                own = unproven[part]
+                wider = self.run(queries[own], index.fallback, further, radii[part])
+                found.rows[own], found.distances[own] = wider.rows, wider.distances
+        return found
+
+    def _fill_in_blocks(
+        self,
+        index: Index[P] | None,
+        queries: P,
+        width: int,
+        widened: int,
+        within: Array,
+        out: SearchResult,
+    ) -> Array:
+        """The unproven queries are gathered, so that they share one more pass over the points."""
+        count, unproven = len(queries), [np.empty(0, np.int64)]
+
+        def fill(part: slice) -> None:
+            own = self._fill(index, queries[part], width, widened, within[part], out[part])
+            unproven.append(own + part.start)
+
+        most = min(index.max_batch, index.max_candidates // width) if index else count
         columns = self.points.metric.vector_width(self.points.scratch) or 1
-        least = max(min(_THREAD_WORK // self.points.size, 128), 8 if approximate else 1)
+        least = max(
+            min(_THREAD_WORK // self.points.size, 128),
+            8 if index and index is not self.exact else 1,
+        )
         overlapped = index.overlapped if index else 0
+        worst, start = self._worst_seconds(index, width), time.perf_counter()
         POOL.run_paced(
-            lambda part: self._fill(index, queries[part], widths, within[part], found[part]),
-            len(queries),
+            fill,
+            count,
             most=max(min(most, _BLOCK_VALUES // columns), 1),
-            row_seconds=self._worst_seconds(index, width),
+            row_seconds=worst / _TRUST if index and index.pruned_well else worst,
             least=overlapped or least,
             alone=index is not None and index.own_threads and not overlapped,
         )
-        return found
+        if index:
+            index.pruned_well = time.perf_counter() - start < count * worst / _TRUST**2
+        return np.sort(np.concatenate(unproven))
 
     def _worst_seconds(self, index: Index[P] | None, width: int) -> float:
         """For one query, if nothing is pruned."""
@@ -155,12 +192,13 @@ class _Search[P: PointSet]:
         self,
         index: Index[P] | None,
         queries: P,
-        widths: tuple[int, int, int],
+        width: int,
+        widened: int,
         within: Array,
         out: SearchResult,
-    ) -> None:
-        """`widths` is the count of candidates, its widening, and the widening to try next."""
-        (width, widened, further), points, allowed = widths, self.points, self.allowed
+    ) -> Array:
+        """From `width` candidates each. Returns the queries whose answers are not proven."""
+        points, allowed = self.points, self.allowed
         # An index can take two categories for one, and so think k rows nearer than they are.
         k = self.k * widened if points.metric.category_weights else self.k
         if index is None:
@@ -174,16 +212,8 @@ class _Search[P: PointSet]:
         else:
             candidates = index.candidates(queries.as_vectors(), k, width, allowed)
         if index and index.own_threads:
-            unproven = self._refine_in_parts(queries, candidates, within, out)
-        else:
-            unproven = self._refine(queries, candidates, within, out)
-        if index and len(unproven) and not self.persists:
-            out.rows[unproven], out.distances[unproven] = -1, 0.0
-        elif index and len(unproven):
-            # After an approximate search, this is its fallback, or else the first exact one.
-            radii = within[unproven] if len(within) and further == 1 else ANY_DISTANCE
-            wider = self.run(queries[unproven], index.fallback, further, radii)
-            out.rows[unproven], out.distances[unproven] = wider.rows, wider.distances
+            return self._refine_in_parts(queries, candidates, within, out)
+        return self._refine(queries, candidates, within, out)
 
     def _refine_in_parts(
         self, queries: P, found: Candidates, within: Array, out: SearchResult

@@ -107,6 +107,8 @@ class Index[Queries: PointSet](ABC):
     """Whether it fills only the room that it needs, so that a wide list costs nothing."""
     fallback: "Index[Queries] | None" = None
     """Of an approximate index: another, to try before exact search on the queries it gives up."""
+    pruned_well = False
+    """Whether its latest batch took a small part of the time that no pruning would."""
     takes_radii = False
     """Whether `candidates_within` prunes by them. Its width may then pass the count of rows."""
 
