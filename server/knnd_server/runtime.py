@@ -1,9 +1,7 @@
 """The `knnd.runtime` entry point, by which the library starts the server without importing it."""
 
-import ctypes
 import gc
 import os
-import platform
 import sys
 import threading
 from collections.abc import Iterable, Iterator
@@ -61,15 +59,6 @@ def own_this_process() -> None:
     gc.freeze()  # or each full collection would walk every imported module, and stall the queries
     gc.set_threshold(10_000)
     sys.setswitchinterval(0.0002)  # how long background work may hold up a query
-    if platform.libc_ver()[0] == "glibc":
-        # With an arena for each of many threads, freed messages would pile up as resident memory.
-        arena_max, mmap_threshold, trim_threshold = -8, -3, -1
-        for option, value in (
-            (arena_max, 2),
-            (mmap_threshold, 20 << 20),
-            (trim_threshold, 64 << 20),
-        ):
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 def start_server(options: ServerOptions) -> RunningServer:

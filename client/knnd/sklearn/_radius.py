@@ -27,6 +27,14 @@ def _owners(counts: Array) -> Array:
     return np.repeat(np.arange(len(counts)), counts)
 
 
+def _order_of(keys: Array) -> Array:
+    """As argsort. Sorting them with their positions in the last bits is several times quicker."""
+    bits = len(keys).bit_length()
+    if int(keys.max(initial=0)).bit_length() + bits > 63:
+        return keys.argsort()
+    return np.asarray(np.sort(keys << bits | np.arange(len(keys))) & (1 << bits) - 1)
+
+
 class ByRadius(Searching):
     def _has_tree(self) -> bool:
         """Whether scikit-learn would search a tree, whose lists come in no stated order."""
@@ -57,7 +65,7 @@ class ByRadius(Searching):
             keys = _owners(counts) * self.n_samples_fit_ + rows
             if not distances:
                 return _split(np.sort(keys) - (keys - rows), counts)
-            order = keys.argsort()
+            order = _order_of(keys)
             found, rows = found[order], rows[order]
         listed = _split(rows, counts)
         return (_split(self._typed(found, asked), counts), listed) if distances else listed

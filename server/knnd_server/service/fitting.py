@@ -1,5 +1,7 @@
 """Makes a new model's first version: from uploaded rows, or as a copy of another model."""
 
+__lazy_modules__ = ["knnd_server.insight", "knnd_server.models.reencoding"]
+
 import dataclasses
 from typing import Any
 

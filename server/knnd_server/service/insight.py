@@ -1,5 +1,7 @@
 """The calls that examine a model: evaluate, calibrate and find suspects."""
 
+__lazy_modules__ = ["knnd_server.insight"]
+
 import contextlib
 import dataclasses
 import functools
