@@ -3,7 +3,6 @@
 __lazy_modules__ = ["knnd_cli.flags", "knnd_cli.terminal"]
 
 import ctypes
-import gc
 import importlib
 import io
 import logging
@@ -75,8 +74,7 @@ def build() -> Any:
     return group
 
 
-def _tune_memory() -> None:
-    gc.set_threshold(100_000)  # or the imports would be walked many times over
+def _tune_malloc() -> None:
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         # With an arena for each of many threads, freed messages would pile up as resident memory.
         # With lower thresholds, each batch would map and clear its working memory anew.
@@ -87,7 +85,7 @@ def _tune_memory() -> None:
 
 
 def run() -> None:
-    _tune_memory()
+    _tune_malloc()
     os.environ["KNND_PROGRESS"] = "0"  # the commands draw their own
     if isinstance(sys.stdout, io.TextIOWrapper):  # for a locale that cannot show every label
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -102,5 +100,3 @@ def run() -> None:
         plain = isinstance(error, OSError) and error.strerror
         text = f"{error.filename or 'input or output'}: {error.strerror}" if plain else str(error)  # type: ignore[union-attr]
         sys.exit(f"knnd: {printable(text)}")
-    finally:
-        gc.freeze()  # the interpreter's last collections would take a tenth of a second

@@ -35,8 +35,14 @@ def head(monkeypatch):
     monkeypatch.setattr(codes, "_MOST_LEFT", np.inf)
 
 
-@pytest.mark.parametrize("shape", awkward.SHAPES)
-@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+# Cosine differs only before the kernels, and the interpreter is slow.
+COSINE_SHAPES = awkward.SHAPES if REAL or awkward.EFFORT > 1 else ("duplicates", "tiny_or_huge")
+
+
+@pytest.mark.parametrize(
+    ("metric", "shape"),
+    [("euclidean", each) for each in awkward.SHAPES] + [("cosine", each) for each in COSINE_SHAPES],
+)
 def test_the_kernels_meet_the_contract(metric, shape, calls, unchecked, caplog):
     for seed in range(awkward.EFFORT):
         points, queries, k, allowed = awkward.example(shape, seed + len(metric), 2500)
