@@ -1,4 +1,4 @@
-"""Tuning, uncertainty, density and editing, on real data."""
+"""Choosing k, uncertainty, density and editing, on real data."""
 
 import argparse
 from pathlib import Path
@@ -21,25 +21,16 @@ def covered(model, data, coverage):
 
 
 def on_tables(fit, folder, table):
-    for name in ("adult", "california-housing", "diamonds"):
+    for name in ("california-housing", "diamonds"):
         train, test, target = split_table(folder, name)
         points, truth = train.drop(columns=target), test[target].to_numpy()
-        answers = {"labels" if name == "adult" else "targets": train[target]}
-        seconds, tuned = timed(
-            lambda points=points, answers=answers: fit(points, tune=True, **answers)
+        model = fit(points, targets=train[target])
+        low, high = model.predict_interval(test, 0.9)
+        inside = ((low <= truth) & (truth <= high))[model.predict(test).argsort()]
+        worst = min(fifth.mean() for fifth in np.array_split(inside, 5))
+        table.row(
+            f"{name}, 90% intervals", f"{inside.mean():.1%} covered; the worst fifth {worst:.1%}"
         )
-        report = tuned.evaluate(test, **dict.fromkeys(answers, truth), max_k=1)
-        score = f"RMSE {report.rmse:,.0f}" if report.rmse else f"error {1 - report.accuracy:.2%}"
-        table.row(f"{name}, tuned", f"{score} in {seconds:.0f} s")
-        if report.rmse:
-            model = fit(points, **answers)
-            low, high = model.predict_interval(test, 0.9)
-            inside = ((low <= truth) & (truth <= high))[model.predict(test).argsort()]
-            worst = min(fifth.mean() for fifth in np.array_split(inside, 5))
-            table.row(
-                f"{name}, 90% intervals",
-                f"{inside.mean():.1%} covered; the worst fifth {worst:.1%}",
-            )
     train, test, target = split_table(folder, "titanic")
     points = {name: np.concatenate([train[name], test[name]]) for name in ("Pclass", "Sex")}
     labels, scores = np.concatenate([train[target], test[target]]), []
@@ -58,11 +49,7 @@ def on_tables(fit, folder, table):
 
 def on_intents(fit, folder, table):
     data = harness.load(folder, "clinc150")
-    seconds, model = timed(lambda: fit(data.train, labels=data.labels, tune=True))
-    table.row(
-        "clinc150, tuned",
-        f"accuracy {(model.predict(data.test) == data.test_labels).mean():.2%} in {seconds:.0f} s",
-    )
+    model = fit(data.train, labels=data.labels)
     strange = np.load(folder / "clinc150.npz")["out_of_scope"]
     area = roc_auc_score(
         [1] * len(data.test) + [0] * len(strange), model.novelty(np.vstack([data.test, strange]))

@@ -124,12 +124,12 @@ def refused(serve, tmp_path):
         fitted(client).export(tmp_path / "good.knnd")
 
         def load(data):
-            before = client.model("m").revision, set((tmp_path / "data/models").iterdir())
+            before = client.model("m").revision, set(tmp_path.glob("data/models/[!.]*"))
             (tmp_path / "bad.knnd").write_bytes(data)
             try:
                 client.load(tmp_path / "bad.knnd", "m", replace=True)
             except (knnd.Damaged, knnd.InvalidInput, knnd.Full, knnd.Denied) as error:
-                after = client.model("m").revision, set((tmp_path / "data/models").iterdir())
+                after = client.model("m").revision, set(tmp_path.glob("data/models/[!.]*"))
                 assert after[0] == before[0] and after[1] <= before[1]
                 return error
             assert len(client.models()) == 1

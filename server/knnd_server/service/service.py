@@ -1,7 +1,5 @@
 """The service: one method for each call of the API. gRPC and embedded mode both come here."""
 
-__lazy_modules__ = ["knnd_server.service.backup", "knnd_server.service.exporting"]
-
 import contextlib
 import dataclasses
 import re
