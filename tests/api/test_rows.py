@@ -343,3 +343,13 @@ def test_over_http(server, remote):
             assert http.post("homes/delete", body)[0] == 400
         count = int((homes().agent == "x").sum()) + 1
         assert http.post("homes/delete", {"where": {"agent": "x"}}) == (200, {"deleted": count})
+
+
+def test_a_tag_or_kept_column_in_another_letter_case_is_the_same_one(either):
+    beside = {"tags": {"tenant": ["a", "a"]}, "keep": {"note": ["x", "y"]}}
+    model = either.fit("m", [[0], [1]], labels=[0, 1], **beside)
+    model.update(0, tags={"Tenant": "b"}, keep={"NOTE": "z"})
+    model.upsert([[2]], labels=[2], tags={"TENANT": ["b"]})
+    found = model.get(where={"Tenant": "b"})
+    assert found.ids.tolist() == [0, 2] and list(found.tags) == ["tenant"]
+    assert {name: own.tolist() for name, own in found.kept.items()} == {"note": ["z", None]}

@@ -150,6 +150,7 @@ def column_weights(info: knnd.ModelInfo) -> Figure:
     if not columns:
         raise knnd.InvalidInput("only a model fitted on named columns has column weights")
     title = "Column weights" if info.tuning else "Column weights (not tuned)"
+    title += ", beside a guide that is not shown" if info.guide else ""
     figure, axes = canvas(
         title,
         "what the column's differences are multiplied by",

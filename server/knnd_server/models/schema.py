@@ -1,17 +1,18 @@
 """What a model expects of its rows, and the checks that hold new rows to it."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from knnd._data import roles
+from knnd._data.names import match_name
 from knnd.errors import InvalidInput, show
 from knnd.messages import Condition
 from knnd.settings import Settings, checked
-from knnd.values import Array, Column, Rows, kind_of
+from knnd.values import Array, Column, Rows, Table, kind_of
 from knnd_server.features import fitting, tag_values
 from knnd_server.features.base import Encoding
 from knnd_server.features.column_values import as_words
@@ -53,6 +54,15 @@ def settings_from_record(record: dict[str, Any]) -> Settings:
         n: tuple(v) if isinstance(v, list) else v for n, v in record["settings"].items()
     }
     return Settings(**fields)
+
+
+def _as_known(table: Table | None, known: Collection[str]) -> Table:
+    """A name in another letter case means the known one, unless that is given too."""
+    found: Table = {}
+    for name, column in (table or {}).items():
+        own = match_name(name, known) or name
+        found[name if own in found or own in (table or ()) else own] = column
+    return found
 
 
 @dataclass(frozen=True)
@@ -140,6 +150,8 @@ class Schema:
     def conditions(self, where: Iterable[Condition]) -> Iterator[Condition]:
         """With their values read as their tags' kinds."""
         for each in where:
+            if each.tag not in self.tag_kinds and (tag := match_name(each.tag, self.tag_kinds)):
+                each = dataclasses.replace(each, tag=tag)
             if each.values is not None:
                 values = tag_values.read_wanted(
                     each.tag, each.values, each.test, *self._tag_type(each.tag)
@@ -155,7 +167,7 @@ class Schema:
 
     def typed_kept(self, rows: Rows) -> Rows:
         """With strings read as what their kept columns hold."""
-        table = dict(rows.kept or {})
+        table = _as_known(rows.kept, self.kept_kinds)
         for name, column in table.items():
             if (kind := self.kept_kinds.get(name)) and column.ndim == 1:
                 table[name] = tag_values.read_as(
@@ -191,7 +203,7 @@ class Schema:
             weights = _checked_weights(weights)
         tags = {
             name: stored_tag(name, tag_values.read_tag(name, column, *self._tag_type(name)))
-            for name, column in (rows.tags or {}).items()
+            for name, column in _as_known(rows.tags, self.tag_kinds).items()
         }
         return dataclasses.replace(rows, ids=ids, tags=tags or None, sample_weight=weights)
 
