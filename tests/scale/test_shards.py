@@ -194,3 +194,26 @@ def test_a_batch_job_spreads_over_the_workers(front, cluster, tmp_path):
     assert [
         row["prediction"] for row in csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
     ] == expected
+
+
+SOME, SUMS = POINTS[:1500], POINTS[:1500, :2].sum(axis=1)
+CALLS = {
+    "own neighbours": ({}, lambda m: m.neighbors(k=3).ids.tolist()),
+    "radius": ({}, lambda m: [each.ids.tolist() for each in m.within(QUERIES, 2, limit=None)]),
+    "several labels": (
+        {"labels": [["a", "b"][: int(n) % 3] for n in SUMS]},
+        lambda m: (m.predict(QUERIES), m.evaluate().micro_f1),
+    ),
+    "precision": ({"labels": SUMS > 2}, lambda m: m.predict(QUERIES, precision=0.9).tolist()),
+    "groups": (
+        {"targets": SUMS, "groups": np.arange(1500) % 7},
+        lambda m: (m.evaluate().rmse, np.array(m.predict_interval(QUERIES)).tolist()),
+    ),
+    "mistakes": ({"labels": SUMS > 2}, lambda m: m.evaluate().mistakes.ids.tolist()),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_other_calls_give_the_unsharded_answers(front, client, name):
+    given, call = CALLS[name]
+    assert call(front.fit("m", SOME, shards=2, **given)) == call(client.fit("m", SOME, **given))
