@@ -315,3 +315,15 @@ def test_a_client_outlives_ctrl_c_and_a_fork(server, remote, searches):
         eventually(lambda: server.dispatcher.admission.queued == 0, 10)
         assert caller.communicate(timeout=60)[0].split() == [b"7.0", b"8.0", b"9.0"]
     assert caller.returncode == 0
+
+
+def test_a_few_rows_can_have_a_reply_of_many_parts(server, remote):
+    points = np.arange(100_000.0)[:, None]
+    asked, expected = -1 - points[:4], np.tile(np.arange(100_000), (4, 1))
+    assert np.array_equal(remote.fit("m", points).neighbors(asked, 100_000).ids, expected)
+
+    async def main():
+        async with knnd.aio.connect(server.address) as client:
+            return await (await client.model("m")).within(asked, 1e6, limit=None)
+
+    assert np.array_equal([each.ids for each in asyncio.run(main())], expected)

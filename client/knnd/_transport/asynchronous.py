@@ -43,7 +43,7 @@ class AsyncRemote:
 
     async def call(self, rpc: Rpc, request: Any) -> list[Any]:
         start = time.monotonic()
-        if self._lanes.count and (key := merging.likeness(request)):
+        if self._lanes.count and (key := merging.likeness_of_call(rpc, request)):
             result = asyncio.get_running_loop().create_future()
             if self._lanes.add(key, (request, start, result)):
                 _spawn(self._send_batches(rpc, key))

@@ -90,7 +90,7 @@ class Remote:
 
     def call(self, rpc: Rpc, requests: Iterable[Any]) -> Iterator[Any]:
         (request,), start = requests, time.monotonic()
-        key = self._links.lanes and merging.likeness(request)
+        key = self._links.lanes and merging.likeness_of_call(rpc, request)
         reply = self._batcher.submit((rpc.name, key), (rpc, request, start)) if key else None
         return self._send(rpc, request, start) if reply is None else iter([reply])
 

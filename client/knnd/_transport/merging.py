@@ -7,7 +7,7 @@ from typing import Any
 
 from knnd._data.outputs import rows_of
 from knnd.errors import EmptyModel, InvalidInput
-from knnd.messages import QueryRequest, UpsertPointsRequest, UpsertPointsResponse
+from knnd.messages import STREAM_QUERY, QueryRequest, Rpc, UpsertPointsRequest, UpsertPointsResponse
 from knnd.values import Features, Rows, count_rows, join, signature, size_in_bytes
 
 _SMALL_ROWS, _SMALL_BYTES = 16, 1 << 17
@@ -37,6 +37,11 @@ def likeness(request: Any) -> Hashable | None:
             for c in request.where
         )
     return tuple(fields.values())
+
+
+def likeness_of_call(rpc: Rpc, request: Any) -> Hashable | None:
+    """A streamed query has a large reply, in several parts, however few its rows are."""
+    return None if rpc is STREAM_QUERY else likeness(request)
 
 
 def joined(requests: list[Any]) -> Any:
