@@ -278,3 +278,12 @@ def test_tuning_again_is_compared_with_no_tuning(client):
     first = model.info().tuning
     assert model.tune().tuning.before == pytest.approx(first.before, rel=0.03)
     assert first.after < 0.95 * first.before
+
+
+def test_with_no_room_for_a_guide_tuning_goes_on_without(serve, caplog):
+    random = np.random.default_rng(0)
+    points = random.normal(size=(9000, 2))
+    labels = (points * 4).round() @ [1, 100]
+    with knnd.connect(serve(max_memory=60 << 20).address) as client:
+        info = client.fit("m", points, labels=labels, tune=True).info()
+    assert info.guide == "" and info.tuning.after > 0.7 and "no guide" in caplog.text

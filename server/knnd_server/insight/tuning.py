@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 
 from knnd._options.indexes import INDEXES
 from knnd._options.metrics import METRICS
-from knnd.errors import InvalidInput
+from knnd.errors import Full, InvalidInput
 from knnd.settings import Settings
 from knnd.values import Array, Table
 from knnd_server.cancellation import check_cancelled
@@ -29,6 +30,7 @@ from knnd_server.predict.weights import WEIGHTINGS
 from knnd_server.search import SparsePoints
 from knnd_server.workspace import claim, scratch
 
+_log = logging.getLogger(__name__)
 _QUERIES, _FINAL_QUERIES, _POINTS = 6000, 10_000, 100_000
 _KS = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 40, 50, 70, 100, 140, 200]
 _QUICK_KS = [8, 25, 80]
@@ -218,10 +220,14 @@ def _best_space(version: Version, search: _Search) -> Encoding:
         if sparse
         else _unweighted(version.schema.encoding if narrow else best.encoding)
     )
-    best, fitted = search.whitened(best), None
-    if version.schema.settings.guide and base.metric in spaces.GUIDED_METRICS:
-        fitted = fit_guide(version, base)
-    guided = search.guided(best.encoding, fitted) if fitted else best
+    fitted, guided = None, best
+    try:
+        guided = best = search.whitened(best)
+        if version.schema.settings.guide and base.metric in spaces.GUIDED_METRICS:
+            found = fit_guide(version, base)
+            fitted, guided = found, search.guided(best.encoding, found) if found else best
+    except Full as refusal:
+        _log.warning("tuning tries no guide, for want of memory: %s", refusal)
     cheap = base.dimensions <= _FEW_COLUMNS
     if not sparse and (cheap or guided.loss > _CLEAR_GAIN * best.loss):
         before, best = best, search.reweighted(best, 1 if guided.loss < best.loss else _PASSES)
