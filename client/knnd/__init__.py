@@ -38,7 +38,7 @@ from knnd.errors import (
 )
 from knnd.local import embedded
 from knnd.messages import Evaluation, ModelInfo, Neighbors, Output, Suspects
-from knnd.model import Explanation, Graph
+from knnd.results import Explanation, Graph
 from knnd.settings import Settings
 from knnd.tls import Tls
 from knnd.values import Rows

@@ -37,10 +37,8 @@ class Client(BaseClient[Model], Awaiting):
                 own: kept for own, kept in self._remotes.items() if not own.is_closed()
             }
             remote = self._remotes[loop] = AsyncRemote(self._endpoint)
-        if call.rpc.slow and progress.is_shown(call.rpc):
-            with progress.shown(call.rpc, call.request):
-                return call.finish(await remote.call(call.rpc, call.request))
-        return call.finish(await remote.call(call.rpc, call.request))
+        with progress.shown(call.rpc, call.request):
+            return call.finish(await remote.call(call.rpc, call.request))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Client, (self._endpoint,)

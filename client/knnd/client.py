@@ -175,10 +175,8 @@ class Client(BaseClient[Model], Blocking):
     def _run(self, call: Call[Any]) -> Any:
         if self._transport is None:
             raise Unavailable("this client is closed")
-        if call.rpc.slow and progress.is_shown(call.rpc):
-            with progress.shown(call.rpc, call.request):
-                return call.finish(self._transport.call(call.rpc, (call.request,)))
-        return call.finish(self._transport.call(call.rpc, (call.request,)))
+        with progress.shown(call.rpc, call.request):
+            return call.finish(self._transport.call(call.rpc, (call.request,)))
 
     def _handle(self, reply: m.ModelResponse) -> Model:
         return Model(self._run, reply.info)

@@ -4,20 +4,21 @@ import functools
 import os
 import secrets
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from knnd import messages as m
+from knnd import results
 from knnd._data import inputs, roles, stand_ins
 from knnd._data.outputs import merge, presented
 from knnd._files.exports import destination, write_export
 from knnd._transport.calls import Call, operation, single
 from knnd.errors import InvalidInput, show
 from knnd.messages import ModelInfo, Neighbors, Output, QueryResponse
+from knnd.results import Explanation, Within
 from knnd.settings import OPTIONS, checked
-from knnd.values import Array, Rows, count_rows, size_in_bytes, take
+from knnd.values import Array, Rows, count_rows, size_in_bytes
 
 Where = Mapping[str, Any] | None
 
@@ -40,61 +41,6 @@ def _plain(name: str, value: Any) -> Any:
         return None if value is None else _EXTRAS[name](value)
     except (TypeError, ValueError):
         raise InvalidInput(f"{name} must be a number, not {show(value)}") from None
-
-
-@dataclass(frozen=True, repr=False)
-class Within(Neighbors):
-    """One query's neighbours within a radius, nearest first."""
-
-    truncated: bool = False
-    """Whether there were more than the limit."""
-
-
-@dataclass(frozen=True, repr=False)
-class Explanation(Neighbors):
-    """Each row's prediction and its neighbours, with their `columns`, `weights` and `shares`."""
-
-    predictions: Array | None = None
-
-    def _by_row(self) -> dict[str, Any]:
-        return {} if self.predictions is None else {"prediction": self.predictions}
-
-
-@dataclass(frozen=True, repr=False)
-class Graph(Neighbors):
-    """The stored points' own neighbours, with a row for each of `point_ids`."""
-
-    point_ids: Array | None = None
-
-    def _by_row(self) -> dict[str, Any]:
-        return {"point_id": self.point_ids}
-
-
-def _listed(reply: QueryResponse) -> Neighbors:
-    found: Neighbors = presented(reply.neighbors)
-    return found if reply.ids is None else Graph(**vars(found), point_ids=presented(reply.ids))
-
-
-def _as_lists(reply: QueryResponse) -> Any:
-    return presented(reply.predictions).tolist()
-
-
-def _explained(reply: QueryResponse) -> Explanation:
-    return Explanation(**vars(presented(reply.neighbors)), predictions=presented(reply.predictions))
-
-
-def _ragged(reply: QueryResponse) -> list[Within]:
-    assert reply.counts is not None and reply.truncated is not None
-    fields, ends = vars(presented(reply.neighbors)).values(), reply.counts.cumsum().tolist()
-    return [
-        Within(*(take(field, slice(first, last)) for field in fields), cut)  # type: ignore[call-arg]
-        for first, last, cut in zip([0, *ends], ends, reply.truncated.tolist(), strict=False)
-    ]
-
-
-def _predictions(reply: QueryResponse) -> Array:
-    found: Array = presented(reply.predictions)
-    return found if reply.sure is None else np.ma.masked_array(found, ~reply.sure)
 
 
 def request_id() -> str:
@@ -223,8 +169,8 @@ class BaseModel:
         With several labels for a row, each row gets a list of those with half the vote or more.
         """
         if self._multilabel:
-            return self._query(Q, (Output.PREDICTION,), options, _as_lists)
-        return self._query(Q, (Output.PREDICTION,), options, _predictions)
+            return self._query(Q, (Output.PREDICTION,), options, results.label_lists_in)
+        return self._query(Q, (Output.PREDICTION,), options, results.predictions_in)
 
     @operation
     def predict_proba(self, /, Q: Any, **options: Any) -> Call[Array]:
@@ -240,7 +186,7 @@ class BaseModel:
         With no rows, a `Graph`: for each stored point that passes `where`, its nearest others.
         """
         options["k"] = k
-        return self._query(Q, (Output.NEIGHBORS,), options, _listed)
+        return self._query(Q, (Output.NEIGHBORS,), options, results.neighbors_in)
 
     @operation
     def explain(self, /, Q: Any, k: int | None = None, **options: Any) -> Call[Explanation]:
@@ -250,7 +196,7 @@ class BaseModel:
         (all, unless `include` names some), and `shares` has each feature's share of the distance.
         """
         return self._query(
-            Q, (Output.EXPLANATION,), {"include": True, "k": k} | options, _explained
+            Q, (Output.EXPLANATION,), {"include": True, "k": k} | options, results.explanation_in
         )
 
     @operation
@@ -259,7 +205,7 @@ class BaseModel:
     ) -> Call[list[Within]]:
         """For each row, the stored points within the radius: the nearest `limit`. None is all."""
         options |= {"limit": limit, "radius": radius}
-        return self._query(Q, (Output.WITHIN,), options, _ragged)
+        return self._query(Q, (Output.WITHIN,), options, results.lists_in)
 
     @operation
     def predict_set(

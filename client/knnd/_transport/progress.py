@@ -22,10 +22,10 @@ _VERBS = {
     m.EXPORT_MODEL.name: "exporting",
     m.LOAD_MODEL.name: "loading",
 }
-_line = threading.Lock()
+_line, _UNSHOWN = threading.Lock(), contextlib.nullcontext()
 
 
-def is_shown(rpc: m.Rpc) -> bool:
+def _is_shown(rpc: m.Rpc) -> bool:
     if rpc.name not in _VERBS or os.environ.get("KNND_PROGRESS") == "0" or sys.stderr is None:
         return False
     return type(sys.stderr).__module__.startswith("ipykernel") or sys.stderr.isatty()
@@ -45,7 +45,7 @@ def _tick(title: str, done: threading.Event) -> None:
 
 
 @contextlib.contextmanager
-def shown(rpc: m.Rpc, request: Any) -> Iterator[None]:
+def _ticking(rpc: m.Rpc, request: Any) -> Iterator[None]:
     """Of several calls at once, one has the line."""
     tunes = rpc is m.CREATE_MODEL and request.settings.get("tune")
     title = f"{'tuning' if tunes else _VERBS[rpc.name]} {request.model!r}"
@@ -56,3 +56,7 @@ def shown(rpc: m.Rpc, request: Any) -> Iterator[None]:
     finally:
         done.set()
         thread.join()
+
+
+def shown(rpc: m.Rpc, request: Any) -> contextlib.AbstractContextManager[None]:
+    return _ticking(rpc, request) if _is_shown(rpc) else _UNSHOWN

@@ -5,7 +5,7 @@ import numpy as np
 from knnd._data.arrow import to_arrow
 from knnd._data.display import beside
 from knnd.messages import QueryResponse
-from knnd.model import Explanation
+from knnd.results import Explanation
 from knnd.values import Array, Table
 from knnd_cli.files.writing import Columns
 from knnd_cli.terminal import abridged, table_lines
