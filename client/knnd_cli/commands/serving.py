@@ -180,6 +180,7 @@ def demo() -> None:
             with progress("Fitting"):
                 model = client.fit("digits", points[~tested], labels=labels[~tested], k=3)
                 predicted = model.predict(points[tested])
+                model.predict(points[:1])  # its kernel must not be compiled while it is timed
             info, many = model.info(), np.tile(points[tested], (50, 1))
             fitted = f"{info.count:,} images of {info.dimensions} pixels"
             print(f"Fitted {fitted}, with the {info.index} index.")
